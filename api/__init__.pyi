@@ -1,0 +1,24 @@
+# The public names. `__init__.py` reads this list, and imports each name when it is first used.
+from .equiv import Verdict as Verdict
+from .equiv import check as check
+from .interp import run as run
+from .ir import ExecutionError as ExecutionError
+from .ir import Graph as Graph
+from .ir import GraphBuilder as GraphBuilder
+from .ir import GraphError as GraphError
+from .ir import InputError as InputError
+from .ir import LimitError as LimitError
+from .ir import Node as Node
+from .ir import NpulabError as NpulabError
+from .ir import ShapeError as ShapeError
+from .ir import TensorType as TensorType
+from .ir import UnsupportedError as UnsupportedError
+from .ir import Value as Value
+from .ir import verify as verify
+from .passes import Engine as Engine
+from .passes import EquivalenceError as EquivalenceError
+from .passes import Pass as Pass
+from .passes import PassError as PassError
+from .passes import RewritePass as RewritePass
+from .passes import Stage as Stage
+from .passes import optimize as optimize

@@ -1,0 +1,1 @@
+"""Chips, tiling search, memory planning and latency."""

@@ -1,0 +1,139 @@
+"""Kernels of the elementwise ops."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from npulab.interp.kernel import Call, Function, Tensor, kernel, namespace
+from npulab.ir import Array, ExecutionError, dtypes
+
+
+def _softplus(x: Tensor) -> Tensor:
+    return jnp.logaddexp(x, 0)
+
+
+_FORMULAS: dict[str, Function] = {
+    "Abs": jnp.abs,
+    "Acos": jnp.arccos,
+    "Acosh": jnp.arccosh,
+    "Add": jnp.add,
+    "And": jnp.logical_and,
+    "Asin": jnp.arcsin,
+    "Asinh": jnp.arcsinh,
+    "Atan": jnp.arctan,
+    "Atanh": jnp.arctanh,
+    "BitwiseAnd": jnp.bitwise_and,
+    "BitwiseNot": jnp.bitwise_not,
+    "BitwiseOr": jnp.bitwise_or,
+    "BitwiseXor": jnp.bitwise_xor,
+    "Ceil": jnp.ceil,
+    "Cos": jnp.cos,
+    "Cosh": jnp.cosh,
+    "Equal": jnp.equal,
+    "Erf": lax.erf,
+    "Exp": jnp.exp,
+    "Expm1": jnp.expm1,
+    "Floor": jnp.floor,
+    "Greater": jnp.greater,
+    "GreaterOrEqual": jnp.greater_equal,
+    "HardSwish": lambda x: x * jnp.clip(x / 6 + 0.5, 0, 1),
+    "IsNaN": jnp.isnan,
+    "Less": jnp.less,
+    "LessOrEqual": jnp.less_equal,
+    "Log": jnp.log,
+    "Log1p": jnp.log1p,
+    "Max": lambda *xs: reduce(jnp.maximum, xs),
+    "Mean": lambda *xs: reduce(jnp.add, xs) / len(xs),
+    "Min": lambda *xs: reduce(jnp.minimum, xs),
+    "Mish": lambda x: x * jnp.tanh(_softplus(x)),
+    "Mul": jnp.multiply,
+    "Neg": jnp.negative,
+    "Not": jnp.logical_not,
+    "Or": jnp.logical_or,
+    "PRelu": lambda x, slope: jnp.where(x < 0, x * slope, x),
+    "Reciprocal": jnp.reciprocal,
+    "Relu": lambda x: jnp.maximum(x, 0),
+    "Round": jnp.rint,
+    "Sigmoid": jax.nn.sigmoid,
+    "Sign": jnp.sign,
+    "Sin": jnp.sin,
+    "Sinh": jnp.sinh,
+    "Softplus": _softplus,
+    "Softsign": lambda x: x / (1 + jnp.abs(x)),
+    "Sqrt": jnp.sqrt,
+    "Sub": jnp.subtract,
+    "Sum": lambda *xs: reduce(jnp.add, xs),
+    "Tan": jnp.tan,
+    "Tanh": jnp.tanh,
+    "Xor": jnp.logical_xor,
+}
+
+
+@kernel(*_FORMULAS, runs="flat")
+def formula(call: Call, *operands: Tensor) -> Tensor:
+    return _FORMULAS[call.op](*operands)
+
+
+def _refuse_zero_divisor(call: Call, a: Array, b: Array) -> None:
+    if b.dtype in dtypes.INTEGERS and 0 not in call.shape and not b.all():
+        raise ExecutionError("integer division by zero")
+
+
+@kernel("Div", runs="flat", guard=_refuse_zero_divisor)
+def divide(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    return lax.div(*jnp.broadcast_arrays(a, b))
+
+
+@kernel("Mod", runs="flat", guard=_refuse_zero_divisor)
+def modulo(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    return jnp.fmod(a, b) if call["fmod"] else jnp.mod(a, b)
+
+
+@kernel("Pow", runs="flat")
+def power(call: Call, x: Tensor, exponent: Tensor) -> Tensor:
+    if x.dtype in dtypes.FLOATS:
+        # Squares are by far the commonest power, and a product is correctly rounded where pow need not be.
+        return jnp.where(exponent == 2, x * x, jnp.power(x, exponent.astype(x.dtype)))
+    if exponent.dtype in dtypes.FLOATS:
+        return jnp.power(x.astype(jnp.float64), exponent.astype(jnp.float64))
+    # A negative power truncates to 0, except that of 1 and -1, where only its parity counts.
+    unit = jnp.abs(x) == 1
+    whole = jnp.power(x, jnp.where(unit, exponent & 1, jnp.maximum(exponent, 0)).astype(x.dtype))
+    return jnp.where((exponent < 0) & ~unit, 0, whole)
+
+
+@kernel("Where", runs="host")
+def where(call: Call, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return namespace(condition, x, y).where(condition, x, y)
+
+
+@kernel("Clip", runs="flat")
+def clip(call: Call, x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
+    clipped = x if low is None else jnp.maximum(x, low)
+    return (clipped if high is None else jnp.minimum(clipped, high)).reshape(x.shape)
+
+
+@kernel("Cast", runs="host")
+def cast(call: Call, x: Tensor) -> Tensor:
+    if call.dtype in dtypes.FLOATS - dtypes.REALS and call["saturate"]:
+        largest = float(dtypes.info(call.dtype).max)
+        x = namespace(x).clip(x.astype(np.float32), -largest, largest)
+    return x.astype(call.dtype)
+
+
+@kernel("IsInf", runs="flat")
+def is_inf(call: Call, x: Tensor) -> Tensor:
+    return (jnp.isposinf(x) & bool(call["detect_positive"])) | (jnp.isneginf(x) & bool(call["detect_negative"]))
+
+
+@kernel("Gelu", runs="flat")
+def gelu(call: Call, x: Tensor) -> Tensor:
+    if call["approximate"] == "tanh":
+        return 0.5 * x * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))

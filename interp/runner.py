@@ -1,0 +1,42 @@
+"""Runs a graph in the mode that the user chose."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from npulab.interp.feeds import read_feeds
+from npulab.interp.jit import run_jit
+from npulab.interp.step import require_kernels, run_steps
+from npulab.ir import Array, Graph, InputError
+
+MODES = ("step", "jit")
+
+
+def run(
+    graph: Graph,
+    inputs: Mapping[str, Any] | None = None,
+    mode: str = "step",
+    *,
+    wide: bool = False,
+    keep: Collection[str] = (),
+) -> dict[str, Array]:
+    """Run a graph, and give each output's name and array, in order.
+
+    `wide` computes every float in float64. `keep` names inner values to give as well, in step mode.
+    """
+    if not isinstance(graph, Graph):
+        raise InputError(f"run takes a graph, not a {type(graph).__name__}; open files with npulab.load")
+    if mode not in MODES:
+        raise InputError(f"the mode must be one of {', '.join(MODES)}, not {mode!r}")
+    if keep and mode != "step":
+        raise InputError("only step mode can keep inner values")
+    if unknown := [name for name in keep if name not in graph.values]:
+        raise InputError(f"the graph has no value named {unknown[0]!r}")
+    require_kernels(graph)
+    feeds = read_feeds(graph, {} if inputs is None else inputs)
+    results = run_jit(graph, feeds, wide=wide) if mode == "jit" else run_steps(graph, feeds, wide=wide, keep=keep)
+    # A result may be a view of an input, a weight or XLA's memory; the user gets arrays of their own.
+    return {name: np.array(array, order="C") for name, array in results.items()}

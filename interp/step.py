@@ -1,0 +1,91 @@
+"""Step mode: node by node, with every op rounded to its dtype. This is the meaning of the IR."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from weakref import WeakKeyDictionary
+
+import jax
+import numpy as np
+
+from npulab.interp.flat import run_flat
+from npulab.interp.kernel import KERNELS, Call, Tensor, apply, as_dtype, make_call, rounded, static_positions
+from npulab.interp.xla import on_xla
+from npulab.ir import OPS, Array, ExecutionError, Graph, Node, UnsupportedError, Value, dtypes
+
+_CALLS: WeakKeyDictionary[Node, dict[object, Call]] = WeakKeyDictionary()
+_CALLS_A_NODE = 64
+
+
+@contextmanager
+def running() -> Iterator[None]:
+    """The scope of all interpretation: true 64-bit types, and no warnings about infinities."""
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        yield
+
+
+def require_kernels(graph: Graph) -> None:
+    if missing := {f"op {node.op}" for node in graph.walk() if node.op not in KERNELS or node.op not in OPS}:
+        raise UnsupportedError(missing)
+
+
+def run_node(node: Node, operands: Sequence[Array | None], wide: bool = False) -> tuple[Array, ...]:
+    """One node's results. Call it inside `running()`."""
+    call, chosen = call_for(node, operands, wide), KERNELS[node.op]
+    try:
+        if chosen.guard:
+            chosen.guard(call, *operands)
+        if chosen.step:
+            return rounded(call, chosen.step(call, *operands))
+        if chosen.runs == "flat":
+            return run_flat(call, operands)
+        if chosen.runs == "host":
+            return apply(call, *operands)
+        return on_xla(apply, call, *(None if index in call.statics else each for index, each in enumerate(operands)))
+    except ExecutionError as error:
+        raise ExecutionError(f"{node!r}: {error}") from None
+
+
+def call_for(node: Node, operands: Sequence[Tensor], wide: bool) -> Call:
+    """`make_call`, remembered. Of an operand that is not static it needs the shape alone."""
+    shapes = tuple(None if operand is None else operand.shape for operand in operands)
+    statics = tuple((operands[index].dtype, operands[index].tobytes()) for index in static_positions(node))
+    calls = _CALLS.setdefault(node, {})
+    if (key := (shapes, statics, wide)) not in calls:
+        if len(calls) > _CALLS_A_NODE:
+            calls.clear()
+        calls[key] = make_call(node, operands, wide)
+    return calls[key]
+
+
+def read_constant(value: Value, wide: bool) -> Array:
+    assert value.data is not None
+    return widen(value.data) if wide else value.data
+
+
+def widen(array: Array) -> Array:
+    return as_dtype(array, dtypes.widened(array.dtype))  # type: ignore[no-any-return]
+
+
+def run_steps(
+    graph: Graph, inputs: Mapping[str, Array], *, wide: bool = False, keep: Collection[str] = ()
+) -> dict[str, Array]:
+    """The outputs, and after them the values named in `keep`. The rest are freed after their last use."""
+    wanted = [*(value.name for value in graph.outputs), *keep]
+    uses = Counter(wanted) + Counter({name: len(readers) for name, readers in graph.consumers.items()})
+    env = {name: widen(array) if wide else array for name, array in inputs.items()}
+
+    def read(value: Value) -> Array:
+        return env[value.name] if value.data is None else read_constant(value, wide)
+
+    with running():
+        for node in graph.nodes:
+            results = run_node(node, [None if value is None else read(value) for value in node.inputs], wide)
+            env.update((value.name, result) for value, result in zip(node.outputs, results) if uses[value.name])
+            for value in node.operands:
+                uses[value.name] -= 1
+                if not uses[value.name]:
+                    env.pop(value.name, None)
+    return {name: read(graph.values[name]) for name in wanted}

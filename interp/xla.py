@@ -1,0 +1,95 @@
+"""Compiles small functions so that XLA keeps their arithmetic as written, and remembers them on disk.
+
+JAX's own persistent cache is a global switch in the user's config, and a hit there still pays for tracing.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import pickle
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from functools import cache, lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib.version
+import numpy as np
+from jax.experimental import serialize_executable
+from platformdirs import user_cache_path
+
+import npulab.ir
+from npulab.ir import Array, DType, InputError
+from npulab.ir.files import replacing
+
+# Without these XLA turns x/c into x*(1/c), contracts to FMA and skips roundings.
+AS_WRITTEN: dict[str, str | bool] = {"xla_disable_hlo_passes": "algsimp,fusion", "xla_allow_excess_precision": False}
+
+Signature = tuple[tuple[tuple[int, ...], DType] | None, ...]
+
+
+def on_xla(function: Callable[..., Any], static: Hashable, *arrays: Any) -> tuple[Array, ...]:
+    """Run `function(static, *arrays)`, which gives a tuple. `repr(static)` must say all that the code depends on."""
+    signature = tuple(None if array is None else (array.shape, array.dtype) for array in arrays)
+    return tuple(map(np.asarray, executable(function, static, signature)(*arrays)))
+
+
+@lru_cache(maxsize=4096)
+def executable(function: Callable[..., Any], static: Hashable, signature: Signature) -> Any:
+    """The compiled function. Call it, and this, inside `jax.enable_x64(True)`."""
+    by_call = _entry(_source_hash(), function.__module__, function.__qualname__, repr(static), repr(signature))
+    if compiled := _load(by_call):
+        return compiled
+    abstract = [each and jax.ShapeDtypeStruct(*each) for each in signature]
+    with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
+        lowered = jax.jit(partial(function, static), keep_unused=True).lower(*abstract)
+    # A second key, by the program itself, outlives changes to our source that leave this kernel alone.
+    by_program = _entry(lowered.as_text(), str(lowered.in_tree))
+    compiled = _load(by_program)
+    entries = [by_call] if compiled else [by_call, by_program]
+    compiled = compiled or lowered.compile(AS_WRITTEN)
+    _store(entries, compiled)
+    return compiled
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("NPULAB_CACHE") or user_cache_path("npulab"))
+
+
+def _entry(*key: str) -> Path:
+    return cache_folder() / hashlib.sha256(repr((_machine(), AS_WRITTEN, key)).encode()).hexdigest()
+
+
+@cache
+def _machine() -> str:
+    device = jax.devices()[0]
+    features = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
+    versions = jax.__version__, jaxlib.version.__version__, device.client.platform_version
+    return repr((versions, device.device_kind, jax.device_count(), features, os.environ.get("XLA_FLAGS")))
+
+
+@cache
+def _source_hash() -> str:
+    folders = Path(__file__).parent, Path(npulab.ir.__file__).parent
+    files = sorted(file for folder in folders for file in folder.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _load(entry: Path) -> Any:
+    # Whatever is wrong with an entry, compiling again mends it.
+    with suppress(Exception):
+        code, takes, gives = pickle.loads(entry.read_bytes())
+        return serialize_executable.deserialize_and_load(code, takes, gives, execution_devices=jax.devices()[:1])
+    return None
+
+
+def _store(entries: Sequence[Path], compiled: Any) -> None:
+    # A cache that cannot be written costs time, and nothing else.
+    with suppress(OSError, InputError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
+        content = pickle.dumps(serialize_executable.serialize(compiled))
+        cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        for entry in entries:
+            with replacing(entry) as scratch:
+                scratch.write_bytes(content)

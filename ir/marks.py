@@ -1,0 +1,15 @@
+"""The names of marks that more than one folder reads."""
+
+# On nodes. The spellings are CANN's.
+NO_TASK = "_no_task"
+CONTINUOUS_INPUT = "_no_padding_continuous_input"
+CONTINUOUS_OUTPUT = "_no_padding_continuous_output"
+OUTPUT_REUSES_INPUT = "_output_reuse_input"
+REUSE_DIM = "_reuse_input_on_dim_index"
+
+# On values: the byte offset that the memory plan gave.
+OFFSET = "offset"
+
+# On graphs.
+OPSET = "opset"  # the ONNX opset of the source
+WIRING_FAULTS = "wiring_faults"  # bad edges that no graph can express, kept for the verifier to report

@@ -1,0 +1,7 @@
+"""Passes that lower a graph to the kernel level."""
+
+from npulab.passes.base import Engine, Pass
+
+ENGINES: tuple[Engine, ...] = ()
+# Passes that no engine runs, but a user may ask for.
+OPTIONAL: tuple[Pass, ...] = ()

@@ -1,0 +1,183 @@
+"""The rewrite driver: sweeps over a graph in order, and offers each node to a rule."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, TypeAlias
+
+from npulab.ir import OPS, Emitter, Graph, GraphError, Node, TensorType, Trait, Value, has_trait
+from npulab.ir.builder import name_outputs
+from npulab.ir.inference import with_inputs
+from npulab.passes.base import Context, Pass
+
+Replacement: TypeAlias = Value | Sequence[Value] | Node | None
+Rule: TypeAlias = Callable[[Node, "Rewriter"], Replacement]
+_MAX_SWEEPS = 64
+
+
+class Rewriter(Emitter):
+    """A rule's view of the graph. What it adds with `op` and `constant` is dropped unless the rule gives a result.
+
+    All that comes before the offered node has already been rewritten.
+    """
+
+    def __init__(self, graph: Graph, context: Context) -> None:
+        super().__init__(graph.values, [node.name for node in graph.nodes])
+        self.graph = graph  # as it was when this sweep began
+        self.context = context
+        self._kept: dict[str, Node] = {}
+        self._makers: dict[str, Node] = {}
+        self._current: dict[str, Value] = {}
+        self._uses = Counter(value.name for node in graph.nodes for value in node.operands)
+        self._uses.update(value.name for value in graph.outputs)
+
+    def producer(self, value: Value | None, *ops: str, sole_use: bool = False) -> Node | None:
+        """The node that makes a value, if it is one of `ops` (or any, without them) and has no control edge."""
+        node = self._makers.get(value.name) if value else None
+        if not value or not node or (ops and node.op not in ops) or node.name in self.graph.pinned:
+            return None
+        return None if sole_use and self.uses(value) > 1 else node
+
+    def uses(self, value: Value) -> int:
+        """How many times a value is read, as an output of the graph too."""
+        return self._uses[value.name]
+
+    def sweep(self, rule: Rule) -> Graph:
+        """Offer every node once. Gives the same graph object if the rule took none."""
+        changed = False
+        for original in self.graph.nodes:
+            node = with_inputs(original, [value and self._now(value) for value in original.inputs])
+            self.nodes.clear()
+            result = rule(node, self) if node.op in OPS else None
+            if result is not None and result is not node and self._take(node, result):
+                changed = True
+            else:
+                self._keep(node)
+        if not changed:
+            return self.graph
+        outputs = tuple(map(self._now, self.graph.outputs))
+        result_graph = replace(self.graph, nodes=tuple(self._kept.values()), outputs=outputs)
+        return name_outputs(result_graph, [value.name for value in self.graph.outputs])
+
+    def _now(self, value: Value) -> Value:
+        return self._current.get(value.name, value)
+
+    def _keep(self, node: Node) -> None:
+        self._kept[node.name] = node
+        for value in node.outputs:
+            self._makers[value.name], self._current[value.name] = node, value
+
+    def _take(self, node: Node, result: Value | Sequence[Value] | Node) -> bool:
+        if isinstance(result, Node):
+            self.nodes += [] if result in self.nodes else [result]
+            result = result.outputs
+        values = [result] if isinstance(result, Value) else list(result)
+        if not all(isinstance(value, Value) for value in values):
+            raise GraphError(f"the rule for {node!r} must give values, a node or None, not {result!r}")
+        if any(self.uses(value) for value in node.outputs[len(values) :]) or len(values) > len(node.outputs):
+            raise GraphError(f"the rule for {node!r} gave {len(values)} values for {len(node.outputs)} outputs")
+        if not self.nodes and (node.name in self.graph.pinned or self._only_names_output(node, values)):
+            return False  # the control edges, or the output's name, would have no node to stay with
+        values = self._commit(node, values)
+        for old, new in zip(node.outputs, values):
+            if new.name != old.name:
+                self._uses[new.name] += self._uses.pop(old.name, 0)
+            self._current[old.name] = new
+        self._release(node, [*self.nodes])
+        return True
+
+    def _only_names_output(self, node: Node, values: Sequence[Value]) -> bool:
+        if tuple(values) == node.outputs:
+            return True
+        if node.op != "Identity" or values[0] is not node.inputs[0]:
+            return False
+        outputs = self.graph.outputs
+        if self.graph.values[node.output.name] not in outputs:
+            return False
+        return any(self._now(value).name == values[0].name for value in (*self.graph.inputs, *outputs))
+
+    def _commit(self, node: Node, values: list[Value]) -> list[Value]:
+        """Keep the rule's new nodes. They take over the old names and control edges, so that reports make sense."""
+        made = {value.name for new in self.nodes for value in new.outputs}
+        renamed: dict[str, Value] = {}
+        for old, value in zip(node.outputs, values):
+            if value.name in made:
+                renamed.setdefault(value.name, replace(value, name=old.name, type=_carried_over(old, value)))
+        heir = next((new for new in self.nodes if new.name == node.name), self.nodes[-1] if self.nodes else None)
+        for index, new in enumerate(self.nodes):
+            self.nodes[index] = new = replace(
+                new,
+                name=node.name if new is heir else new.name,
+                inputs=tuple(value and renamed.get(value.name, value) for value in new.inputs),
+                outputs=tuple(renamed.get(value.name, value) for value in new.outputs),
+                after=tuple(dict.fromkeys(new.after + node.after)),
+            )
+            self._keep(new)
+            self._uses.update(value.name for value in new.operands)
+        return [renamed.get(value.name, value) for value in values]
+
+    def _release(self, replaced: Node, added: list[Node]) -> None:
+        """Forget the replaced node's reads, and drop every node that only it kept alive."""
+        self._uses.subtract(value.name for value in replaced.operands)
+        suspects = [*added, *self._makers_of(replaced)]
+        while suspects:
+            node = suspects.pop()
+            is_needed = node.name in self.graph.pinned or node.op not in OPS or any(map(self.uses, node.outputs))
+            if not is_needed and self._kept.get(node.name) is node:
+                del self._kept[node.name]
+                for value in node.outputs:
+                    del self._makers[value.name]
+                self._uses.subtract(value.name for value in node.operands)
+                suspects += self._makers_of(node)
+
+    def _makers_of(self, node: Node) -> Iterator[Node]:
+        return (self._makers[value.name] for value in node.operands if value.name in self._makers)
+
+    def is_live(self, value: Value) -> bool:
+        """Whether a value that a rule remembered from earlier in the sweep is still there."""
+        return value.name in self._makers or value.data is not None or value in self.graph.inputs
+
+
+def _carried_over(old: Value, new: Value) -> TensorType:
+    """The new type, with what only the old one knew, where both describe the same tensor."""
+    is_plain = new.type.format == "ND" and not new.type.origin and not old.type.origin
+    return old.type.refined(new.type) if is_plain and old.type.agrees_with(new.type) else new.type
+
+
+def rewrite(graph: Graph, rule: Rule, context: Context | None = None, *, repeat: bool = True) -> Graph:
+    """Apply a rule until it takes no more nodes, or in one sweep. Bodies of If, Loop and Scan are rewritten too."""
+    context = context or Context()
+    graph = map_subgraphs(graph, lambda body: rewrite(body, rule, context, repeat=repeat))
+    for _ in range(_MAX_SWEEPS):
+        before, graph = graph, Rewriter(graph, context).sweep(rule)
+        if graph is before or not repeat:
+            return graph
+    raise GraphError(f"the rule still changes the graph after {_MAX_SWEEPS} sweeps: it must not match its own result")
+
+
+def map_subgraphs(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
+    """Apply a change to the graphs that control-flow nodes hold."""
+    nodes = list(graph.nodes)
+    for index, node in enumerate(nodes):
+        if has_trait(node, Trait.CONTROL):
+            bodies = {name: change(body) for name, body in node.subgraphs.items()}
+            if bodies != node.subgraphs:
+                nodes[index] = replace(node, attrs={**node.attrs, **bodies})
+    return graph if tuple(nodes) == graph.nodes else replace(graph, nodes=tuple(nodes))
+
+
+@dataclass(frozen=True)
+class RewritePass(Pass):
+    """A pass that is one rule."""
+
+    # Whether to sweep again until nothing changes.
+    repeats: ClassVar[bool] = True
+
+    def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
+        """What takes the node's place: a value for each output, a changed copy of the node, or None to leave it."""
+        raise NotImplementedError(f"{type(self).__name__} must define rewrite")
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        return rewrite(graph, self.rewrite, context, repeat=self.repeats)

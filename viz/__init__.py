@@ -1,0 +1,1 @@
+"""Graph pictures, plots and the HTML report."""
