@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from functools import reduce
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from npulab.interp.kernel import Call, Function, Tensor, kernel, namespace
@@ -56,7 +54,6 @@ _FORMULAS: dict[str, Function] = {
     "Neg": jnp.negative,
     "Not": jnp.logical_not,
     "Or": jnp.logical_or,
-    "PRelu": lambda x, slope: jnp.where(x < 0, x * slope, x),
     "Reciprocal": jnp.reciprocal,
     "Relu": lambda x: jnp.maximum(x, 0),
     "Round": jnp.rint,
@@ -119,21 +116,11 @@ def clip(call: Call, x: Tensor, low: Tensor = None, high: Tensor = None) -> Tens
     return (clipped if high is None else jnp.minimum(clipped, high)).reshape(x.shape)
 
 
-@kernel("Cast", runs="host")
-def cast(call: Call, x: Tensor) -> Tensor:
-    if call.dtype in dtypes.FLOATS - dtypes.REALS and call["saturate"]:
-        largest = float(dtypes.info(call.dtype).max)
-        x = namespace(x).clip(x.astype(np.float32), -largest, largest)
-    return x.astype(call.dtype)
-
-
 @kernel("IsInf", runs="flat")
 def is_inf(call: Call, x: Tensor) -> Tensor:
     return (jnp.isposinf(x) & bool(call["detect_positive"])) | (jnp.isneginf(x) & bool(call["detect_negative"]))
 
 
-@kernel("Gelu", runs="flat")
-def gelu(call: Call, x: Tensor) -> Tensor:
-    if call["approximate"] == "tanh":
-        return 0.5 * x * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
+@kernel("BitShift", runs="flat")
+def bit_shift(call: Call, x: Tensor, places: Tensor) -> Tensor:
+    return jnp.left_shift(x, places) if call["direction"] == "LEFT" else jnp.right_shift(x, places)

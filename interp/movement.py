@@ -44,3 +44,50 @@ def require_in_range(indices: Array, size: int) -> None:
 def gather(call: Call, x: Tensor, indices: Tensor) -> Tensor:
     xp = namespace(x, indices)
     return xp.zeros(call.shape, x.dtype) if 0 in call.shape else xp.take(x, indices, call["axis"])
+
+
+@kernel("Pad", runs="host")
+def pad(call: Call, x: Tensor, pads: Array, fill: Tensor = None, axes: Array | None = None) -> Tensor:
+    xp = namespace(x, fill)
+    amounts = np.zeros((x.ndim, 2), np.int64)
+    amounts[slice(None) if axes is None else axes.ravel()] = pads.reshape(2, -1).T
+    cuts, widths = np.maximum(-amounts, 0).tolist(), np.maximum(amounts, 0).tolist()
+    kept = x[tuple(slice(before, max(size - after, 0)) for size, (before, after) in zip(x.shape, cuts))]
+    fill = np.zeros((), x.dtype) if fill is None else fill.reshape(())
+    if kept.size == 0:
+        if call["mode"] != "constant" and 0 not in call.shape:
+            raise ExecutionError(f"an empty tensor cannot be padded in mode {call['mode']!r}")
+        return xp.full(call.shape, fill, x.dtype)
+    if x.ndim == 0:
+        return x
+    return (
+        xp.pad(kept, widths, constant_values=fill) if call["mode"] == "constant" else xp.pad(kept, widths, call["mode"])
+    )
+
+
+@kernel("Tile", runs="host")
+def tile(call: Call, x: Tensor, repeats: Array) -> Tensor:
+    return namespace(x).tile(x, repeats.ravel().tolist())
+
+
+@kernel("Trilu", runs="host")
+def triangle(call: Call, x: Tensor, k: Tensor = None) -> Tensor:
+    rows, columns = np.indices(x.shape[-2:], sparse=True)
+    diagonal = 0 if k is None else k.reshape(())
+    kept = diagonal <= columns - rows if call["upper"] else diagonal >= columns - rows
+    return namespace(x, k).where(kept, x, np.zeros((), x.dtype))
+
+
+@kernel("DepthToSpace", runs="host")
+def depth_to_space(call: Call, x: Tensor) -> Tensor:
+    batch, channels, block = *call.shape[:2], call["blocksize"]
+    if call["mode"] == "DCR":
+        return x.reshape(batch, block, block, channels, *x.shape[2:]).transpose(0, 3, 4, 1, 5, 2).reshape(call.shape)
+    return x.reshape(batch, channels, block, block, *x.shape[2:]).transpose(0, 1, 4, 2, 5, 3).reshape(call.shape)
+
+
+@kernel("SpaceToDepth", runs="host")
+def space_to_depth(call: Call, x: Tensor) -> Tensor:
+    height, width, block = *call.shape[2:], call["blocksize"]
+    order = (0, 3, 5, 1, 2, 4) if call["mode"] == "DCR" else (0, 1, 3, 5, 2, 4)
+    return x.reshape(*x.shape[:2], height, block, width, block).transpose(order).reshape(call.shape)

@@ -34,3 +34,60 @@ def layer_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor = None) -> Ten
 @kernel("RMSNormalization")
 def rms_norm(call: Call, x: Tensor, scale: Tensor) -> Tensor:
     return x / jnp.sqrt(_trailing_mean(call, x * x) + call["epsilon"]) * scale
+
+
+@kernel("Hardmax")
+def hardmax(call: Call, x: Tensor) -> Tensor:
+    axis = call["axis"] % x.ndim
+    return jax.nn.one_hot(jnp.argmax(x, axis), x.shape[axis], dtype=x.dtype, axis=axis) if x.size else x
+
+
+def _per_channel(x: Tensor, *parameters: Tensor) -> list[Tensor]:
+    return [parameter.reshape(parameter.shape + (1,) * (x.ndim - 2)) for parameter in parameters]
+
+
+def _standardized(x: Tensor, axes: tuple[int, ...], epsilon: float) -> Tensor:
+    centred = x - jnp.mean(x, axes, keepdims=True)
+    return centred / jnp.sqrt(jnp.mean(centred * centred, axes, keepdims=True) + epsilon)
+
+
+@kernel("BatchNormalization")
+def batch_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    running = []
+    if call["training_mode"]:
+        axes, kept = (0, *range(2, x.ndim)), call["momentum"]
+        found = jnp.mean(x, axes).reshape(mean.shape), jnp.var(x, axes).reshape(mean.shape)
+        running = [old * kept + new * (1 - kept) for old, new in zip((mean, variance), found)]
+        mean, variance = found
+    mean, gain, bias = _per_channel(x, mean, scale / jnp.sqrt(variance + call["epsilon"]), bias)
+    return (x - mean) * gain + bias, *running
+
+
+@kernel("InstanceNormalization", "GroupNormalization")
+def group_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    if x.size == 0:
+        return x
+    groups = x.reshape(x.shape[0], call.attrs.get("num_groups", x.shape[1]), -1)
+    scale, bias = _per_channel(x, scale, bias)
+    return _standardized(groups, (2,), call["epsilon"]).reshape(x.shape) * scale + bias
+
+
+@kernel("LRN")
+def local_response_norm(call: Call, x: Tensor) -> Tensor:
+    size, rest = call["size"], x.ndim - 2
+    padding = ((0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * rest)
+    sums = jax.lax.reduce_window(x * x, 0.0, jax.lax.add, (1, size, *[1] * rest), (1,) * x.ndim, padding)
+    return x / (call["bias"] + call["alpha"] / size * sums) ** call["beta"]
+
+
+@kernel("LpNormalization")
+def lp_norm(call: Call, x: Tensor) -> Tensor:
+    total = jnp.sum(jnp.abs(x) if call["p"] == 1 else x * x, call["axis"], keepdims=True)
+    norm = total if call["p"] == 1 else jnp.sqrt(total)
+    return jnp.where(norm == 0, 0, x / norm)
+
+
+@kernel("MeanVarianceNormalization")
+def mean_variance_norm(call: Call, x: Tensor) -> Tensor:
+    axes = call["axes"] or None
+    return (x - jnp.mean(x, axes, keepdims=True)) / (jnp.std(x, axes, keepdims=True) + call["epsilon"])

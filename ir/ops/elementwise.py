@@ -16,7 +16,16 @@ from npulab.ir.dims import SymDim
 from npulab.ir.dtypes import BOOL, FLOATS, INTEGERS, NUMBERS, DType
 from npulab.ir.graph import Value
 from npulab.ir.ops.definition import Trait, define
-from npulab.ir.ops.rules import broadcast, carried, carrying, common_dtype, like, require, require_stretches
+from npulab.ir.ops.rules import (
+    broadcast,
+    carried,
+    carrying,
+    common_dtype,
+    like,
+    require,
+    require_choice,
+    require_scalar,
+)
 from npulab.ir.types import MAX_CARRIED, TensorType
 
 Carry = Callable[..., Any]
@@ -165,14 +174,8 @@ def where(condition: Value, x: Value, y: Value) -> TensorType:
 
 @define("Clip", MAP)
 def clip(x: Value, min: Value | None = None, max: Value | None = None) -> TensorType:
-    for bound in (min, max):
-        require(bound is None or not bound.type.is_static or bound.type.size == 1, "a bound must be a scalar")
+    require_scalar(min, max)
     return like(x, common_dtype(x, min, max, among=NUMBERS))
-
-
-@define("Cast", MAP)
-def cast(x: Value, *, to: DType, saturate: int = 1, round_mode: str = "up") -> TensorType:
-    return mapped(to, (x,), lambda element: element)
 
 
 @define("IsNaN", JUMPS)
@@ -186,13 +189,7 @@ def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> T
     return is_nan(x)
 
 
-@define("Gelu", MAP)
-def gelu(x: Value, *, approximate: str = "none") -> TensorType:
-    require(approximate in ("none", "tanh"), f"approximate must be 'none' or 'tanh', not {approximate!r}")
-    return like(x, common_dtype(x, among=FLOATS))
-
-
-@define("PRelu", MAP)
-def prelu(x: Value, slope: Value) -> TensorType:
-    require_stretches(slope.shape, x.shape)
-    return like(x, common_dtype(x, slope, among=NUMBERS))
+@define("BitShift", MAP)
+def bit_shift(x: Value, places: Value, *, direction: str) -> TensorType:
+    require_choice("direction", direction, ("LEFT", "RIGHT"))
+    return mapped(common_dtype(x, places, among=INTEGERS), (x, places))

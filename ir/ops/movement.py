@@ -15,15 +15,19 @@ from npulab.ir.ops.rules import (
     common_dtype,
     conflict,
     int_list,
+    like,
     normal_axes,
     normal_axis,
     require,
+    require_choice,
+    require_same,
+    require_scalar,
     same_dim,
     size_list,
     unknown_dims,
     with_dim,
 )
-from npulab.ir.types import TensorType
+from npulab.ir.types import MAX_CARRIED, TensorType
 
 
 @define("Transpose", Trait.MOVEMENT)
@@ -135,3 +139,71 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> TensorType:
     size = contents.shape[axis]
     in_range = all(type(index) is int and -size <= index < size for index in chosen)
     return carrying(x.dtype, shape, np.take(contents, chosen, axis) if in_range else None)
+
+
+@define("Pad", Trait.MOVEMENT, static=["pads", "axes"])
+def pad(
+    x: Value, pads: Value, constant_value: Value | None = None, axes: Value | None = None, *, mode: str = "constant"
+) -> TensorType:
+    require_choice("mode", mode, ("constant", "reflect", "edge", "wrap"))
+    require_scalar(constant_value)
+    dtype, amounts = common_dtype(x, constant_value), size_list(pads)
+    chosen = range(x.rank or 0) if axes is None else int_list(axes)
+    if x.shape is None or amounts is None or chosen is None:
+        return TensorType(dtype, unknown_dims(x.rank))
+    require(len(amounts) == 2 * len(chosen), f"{len(chosen)} axes need {2 * len(chosen)} pads, not {len(amounts)}")
+    shape = list(x.shape)
+    for axis, before, after in zip(normal_axes(chosen, len(shape)), amounts, amounts[len(chosen) :]):
+        shape[axis] = dims.total([before, shape[axis], after])
+    return TensorType(dtype, shape, x.type.format)
+
+
+@define("Tile", Trait.MOVEMENT, static=["repeats"])
+def tile(x: Value, repeats: Value) -> TensorType:
+    counts = size_list(repeats)
+    if x.shape is None or counts is None:
+        return TensorType(x.dtype, unknown_dims(x.rank if counts is None else len(counts)))
+    require(
+        len(counts) == len(x.shape) and not any(isinstance(count, int) and count < 0 for count in counts),
+        f"cannot repeat {dims.spell(x.shape)} by {dims.spell(counts)}",
+    )
+    result = TensorType(x.dtype, map(dims.product, zip(x.shape, counts)))
+    if x.elements and result.is_static and 0 < result.size <= MAX_CARRIED:
+        return carrying(x.dtype, result.shape, np.tile(carried(x), counts))  # type: ignore[arg-type]
+    return result
+
+
+@define("Trilu", Trait.MOVEMENT)
+def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> TensorType:
+    require(x.rank is None or x.rank >= 2, f"it takes matrices, not {x.type}")
+    require(k is None or k.dtype in INDICES, "k must be int32 or int64")
+    require_scalar(k)
+    return like(x)
+
+
+def _image(x: Value, blocksize: int, mode: str) -> dims.Shape:
+    require_choice("mode", mode, ("DCR", "CRD"))
+    require(blocksize > 0, "blocksize must be positive")
+    require_same(x, (None,) * 4)
+    return x.shape or (None,) * 4
+
+
+def _divided(size: Dim, parts: int) -> Dim:
+    require(not isinstance(size, int) or size % parts == 0, f"the size {size} is not a multiple of {parts}")
+    return None if size is None else size // parts
+
+
+@define("DepthToSpace", Trait.MOVEMENT)
+def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> TensorType:
+    batch, channels, *sides = _image(x, blocksize, mode)
+    return TensorType(
+        x.dtype, (batch, _divided(channels, blocksize**2), *(dims.product([n, blocksize]) for n in sides))
+    )
+
+
+@define("SpaceToDepth", Trait.MOVEMENT)
+def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> TensorType:
+    batch, channels, *sides = _image(x, blocksize, mode)
+    return TensorType(
+        x.dtype, (batch, dims.product([channels, blocksize**2]), *(_divided(n, blocksize) for n in sides))
+    )

@@ -21,6 +21,26 @@ def require(condition: object, message: str) -> None:
         raise ShapeError(message)
 
 
+def require_choice(attribute: str, given: object, choices: Sequence[object]) -> None:
+    if given not in choices:
+        raise ShapeError(f"{attribute} must be one of {', '.join(map(repr, choices))}, not {given!r}")
+
+
+def require_scalar(*values: Value | None) -> None:
+    """Each present value has one element, whatever its rank."""
+    for value in values:
+        if value and any(conflict(size, 1) for size in value.shape or ()):
+            raise ShapeError(f"{value.name!r} must be a scalar, not {value.type}")
+
+
+def require_same(value: Value | None, shape: Shape | None) -> None:
+    """The value, if it is present, could have this shape."""
+    if value is None or value.shape is None or shape is None:
+        return
+    if len(value.shape) != len(shape) or any(map(conflict, value.shape, shape)):
+        raise ShapeError(f"{value.name!r} must have the shape {dims.spell(shape)}, not {dims.spell(value.shape)}")
+
+
 def common_dtype(*values: Value | None, among: Collection[DType] = dtypes.CODES) -> DType:
     """The one dtype that the present values share."""
     found = list(dict.fromkeys(value.dtype for value in values if value is not None))

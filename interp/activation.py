@@ -1,0 +1,48 @@
+"""Kernels of the activations that take attributes."""
+
+from __future__ import annotations
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from npulab.interp.kernel import Call, Function, Tensor, kernel
+from npulab.ir import dtypes
+
+
+def _elu(x: Tensor, alpha: float, width: float = 1) -> Tensor:
+    # The branch that is not taken must stay finite, or it spoils the gradient.
+    return jnp.where(x < 0, alpha * jnp.expm1(jnp.minimum(x, 0) / width), x)
+
+
+def _gelu(x: Tensor, approximate: str) -> Tensor:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
+
+
+def _shrink(x: Tensor, bias: float, lambd: float) -> Tensor:
+    real = x if x.dtype in dtypes.FLOATS else x.astype(jnp.float64)
+    return jnp.where(real < -lambd, real + bias, jnp.where(real > lambd, real - bias, 0))
+
+
+# Each takes the operands, and the op's attributes by name.
+ACTIVATIONS: dict[str, Function] = {
+    "Celu": lambda x, alpha: _elu(x, alpha, alpha),
+    "Elu": _elu,
+    "Gelu": _gelu,
+    "HardSigmoid": lambda x, alpha, beta: jnp.clip(alpha * x + beta, 0, 1),
+    "LeakyRelu": lambda x, alpha: jnp.where(x < 0, alpha * x, x),
+    "PRelu": lambda x, slope: jnp.where(x > 0, x, x * slope),
+    "Selu": lambda x, alpha, gamma: gamma * _elu(x, alpha),
+    "Shrink": _shrink,
+    "Swish": lambda x, alpha: x * jax.nn.sigmoid(alpha * x),
+    "ThresholdedRelu": lambda x, alpha: jnp.where(x > alpha, x, 0),
+}
+
+
+@kernel(*ACTIVATIONS, runs="flat")
+def activation(call: Call, *operands: Tensor) -> Tensor:
+    return ACTIVATIONS[call.op](*operands, **call.attrs)
