@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from npulab.interp.kernel import Call, Tensor, apply, static_positions
+from npulab.interp.layout import without_layouts
 from npulab.interp.step import call_for, read_constant, run_node, running, widen
 from npulab.ir import Array, Graph, Trait, UnsupportedError, has_trait
 
@@ -47,6 +48,7 @@ def shaping_inputs(graph: Graph) -> list[str]:
 
 def stage(graph: Graph, inputs: Mapping[str, Any], wide: bool) -> Program:
     """Evaluate what depends only on constants, on shapes, and on the inputs that are NumPy arrays."""
+    graph = without_layouts(graph)
     env = {name: read_constant(value, wide) for name, value in graph.constants.items()} | dict(inputs)
     steps = []
     for node in graph.nodes:

@@ -102,13 +102,3 @@ def max_unpool(call: Call, x: Tensor, indices: Tensor, *_: Array) -> Tensor:
     else:
         last = last.at[indices.ravel()].max(order)
     return xp.concatenate([np.zeros(1, x.dtype), x.ravel()])[last].reshape(call.shape)
-
-
-@kernel("LRN")
-def local_response_norm(call: Call, x: Tensor) -> Tensor:
-    size, others = call["size"], x.ndim - 2
-    amounts = [(0, 0), ((size - 1) // 2, size // 2)] + [(0, 0)] * others
-    squares = lax.reduce_window(
-        x * x, np.zeros((), x.dtype), lax.add, (1, size) + (1,) * others, (1,) * x.ndim, amounts
-    )
-    return x / (call["bias"] + call["alpha"] / size * squares) ** call["beta"]

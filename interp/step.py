@@ -12,8 +12,10 @@ import numpy as np
 
 from npulab.interp.flat import run_flat
 from npulab.interp.kernel import KERNELS, Call, Tensor, apply, as_dtype, make_call, rounded, static_positions
+from npulab.interp.layout import run_in_layouts
 from npulab.interp.xla import on_xla
 from npulab.ir import OPS, Array, ExecutionError, Graph, Node, UnsupportedError, Value, dtypes
+from npulab.ir.layout import uses_layouts
 
 _CALLS: WeakKeyDictionary[Node, dict[object, Call]] = WeakKeyDictionary()
 _CALLS_A_NODE = 64
@@ -33,6 +35,8 @@ def require_kernels(graph: Graph) -> None:
 
 def run_node(node: Node, operands: Sequence[Array | None], wide: bool = False) -> tuple[Array, ...]:
     """One node's results. Call it inside `running()`."""
+    if uses_layouts(node):
+        return run_in_layouts(run_node, node, operands, wide)
     call, chosen = call_for(node, operands, wide), KERNELS[node.op]
     try:
         if chosen.guard:

@@ -1,4 +1,4 @@
-"""Pools, their inverse, and the norm over a window of channels."""
+"""Pools, and their inverse."""
 
 from __future__ import annotations
 
@@ -102,11 +102,3 @@ def max_unpool(
     sizes = size_list(output_shape)
     require(sizes is None or len(sizes) == len(shape), f"output_shape must have {len(shape)} entries")
     return TensorType(dtype, sizes or unknown_dims(len(shape)))
-
-
-@define("LRN", Trait.NORMALIZATION)
-def local_response_norm(
-    x: Value, *, size: int, alpha: float = 9.999999747378752e-05, beta: float = 0.75, bias: float = 1
-) -> TensorType:
-    require(size >= 1, f"size must be at least 1, not {size}")
-    return like(x, global_pool(x).dtype)
