@@ -22,6 +22,10 @@ class Atom(NamedTuple):
     function: str = ""
     arguments: tuple[Known, ...] = ()
 
+    @staticmethod
+    def applied(function: str, a: Known, b: Known) -> Atom:
+        return Atom(f"{function}({a},{b})", function, (a, b))
+
 
 Monomial: TypeAlias = tuple[Atom, ...]
 
@@ -73,10 +77,10 @@ class SymDim:
         return self.text == (other.text if isinstance(other, SymDim) else other)
 
     def __add__(self, other: Known) -> Known:
-        return _collect([*self.terms.items(), *_terms(other).items()])
+        return polynomial([*self.terms.items(), *_terms(other).items()])
 
     def __mul__(self, other: Known) -> Known:
-        return _collect(
+        return polynomial(
             (tuple(sorted(left + right, key=lambda atom: atom.text)), a * b)
             for left, a in self.terms.items()
             for right, b in _terms(other).items()
@@ -206,7 +210,7 @@ def _terms(dim: Known) -> Mapping[Monomial, int]:
     return dim.terms if isinstance(dim, SymDim) else {(): int(dim)}
 
 
-def _collect(terms: Iterable[tuple[Monomial, int]]) -> Known:
+def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Known:
     sums: dict[Monomial, int] = defaultdict(int)
     for atoms, coefficient in terms:
         sums[atoms] += coefficient
@@ -215,7 +219,7 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Known:
 
 
 def _call(function: str, a: Known, b: Known) -> SymDim:
-    return SymDim({(Atom(f"{function}({a},{b})", function, (a, b)),): 1})
+    return SymDim({(Atom.applied(function, a, b),): 1})
 
 
 def _symmetric(function: str, a: Known, b: Known) -> SymDim:
@@ -250,12 +254,12 @@ def _floordiv(a: Known, b: Known) -> Known:
             whole.append((tuple(left), coefficient // scale))
         else:
             rest.append((atoms, coefficient))
-    remainder = _collect(rest)
+    remainder = polynomial(rest)
     if remainder == 0 or (isinstance(remainder, int) and not divisor):
-        return _collect(whole) + remainder // scale
+        return polynomial(whole) + remainder // scale
     common = math.gcd(scale, *_terms(remainder).values())
-    reduced = _collect((atoms, coefficient // common) for atoms, coefficient in rest)
-    return _collect(whole) + _call("div", reduced, _collect([(divisor, scale // common)]))
+    reduced = polynomial((atoms, coefficient // common) for atoms, coefficient in rest)
+    return polynomial(whole) + _call("div", reduced, polynomial([(divisor, scale // common)]))
 
 
 def _span(atom: Atom) -> tuple[float, float]:

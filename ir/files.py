@@ -12,9 +12,14 @@ from npulab.ir.errors import InputError
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
-def read_bytes(path: PathLike) -> bytes:
+def require_content(path: PathLike) -> None:
+    read_bytes(path, 1)
+
+
+def read_bytes(path: PathLike, most: int = -1) -> bytes:
     try:
-        content = Path(path).read_bytes()
+        with open(path, "rb") as file:
+            content = file.read(most)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if not content:

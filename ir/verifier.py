@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 from typing import NoReturn
+from weakref import WeakSet
 
-from npulab.ir.errors import GraphError, ShapeError
+from npulab.ir.errors import GraphError, InputError, ShapeError
 from npulab.ir.graph import LEVELS, Graph, Node, Value
 from npulab.ir.inference import infer
 from npulab.ir.limits import check_nesting, check_node_count
@@ -14,10 +15,17 @@ from npulab.ir.ops import OPS
 from npulab.ir.order import find_cycle
 from npulab.ir.types import BLOCKED_FORMATS
 
+# Graphs cannot change, so one that has passed need not be looked at again.
+_SOUND: WeakSet[Graph] = WeakSet()
+
 
 def verify(graph: Graph, *, verified: Graph | None = None) -> None:
     """Raise GraphError at the first broken rule. Nodes shared with a `verified` graph are not inferred again."""
-    _verify(graph, set(verified.nodes) if verified else set(), 0)
+    if not isinstance(graph, Graph):
+        raise InputError(f"expected a graph, not a {type(graph).__name__}; open files with npulab.load")
+    if graph not in _SOUND:
+        _verify(graph, set(verified.nodes) if verified else set(), 0)
+        _SOUND.add(graph)
 
 
 def _verify(graph: Graph, trusted: set[Node], depth: int) -> None:

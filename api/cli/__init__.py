@@ -1,4 +1,4 @@
-"""The `npulab` command. A subcommand is a file with a function `command`, and imports what it needs only when it runs."""
+"""The `npulab` command. A subcommand is a file with a function `command`, which imports lazily."""
 
 import importlib
 import pkgutil
