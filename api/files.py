@@ -1,0 +1,75 @@
+"""Opens and writes graphs. Each format is imported when it is first used."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from npulab.ir import Graph, InputError, verify
+from npulab.ir.files import PathLike
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+_FORMATS = (".onnx", ".onnxtxt", ".npug")
+_DEMO = "demo:"
+
+
+def load(source: PathLike | ModelProto) -> Graph:
+    """Open a .onnx, .onnxtxt or .npug file, an `onnx.ModelProto`, or a built-in model such as "demo:mlp"."""
+    if isinstance(source, str) and source.startswith(_DEMO):
+        from npulab.demos import demo
+
+        return demo(source.removeprefix(_DEMO))
+    if not isinstance(source, str | os.PathLike):
+        return _from_proto(source)
+    path, suffix = _path_and_format(source, "open")
+    if suffix == ".npug":
+        from npulab.ir.npug import load_npug
+
+        return load_npug(path)
+    from npulab.frontends import onnx
+
+    return onnx.load_binary(path) if suffix == ".onnx" else onnx.load_text(path)
+
+
+def save(graph: Graph, path: PathLike, *, external_data: bool | None = None) -> None:
+    """Write a .onnx, .onnxtxt or .npug file. A failure leaves what was there before.
+
+    `external_data` puts a .onnx file's weights in PATH.data. By default that happens past 2 GB.
+    """
+    if not isinstance(graph, Graph):
+        raise InputError(f"save takes a graph and then a path, not a {type(graph).__name__}")
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"save takes a path, not a {type(path).__name__}")
+    path, suffix = _path_and_format(path, "write")
+    if external_data and suffix != ".onnx":
+        raise InputError(f"only .onnx files have external data, not {suffix} files")
+    if suffix == ".npug":
+        from npulab.ir.npug import save_npug
+
+        return save_npug(graph, path)
+    from npulab.frontends import onnx
+
+    verify(graph)
+    return onnx.save_binary(graph, path, external_data) if suffix == ".onnx" else onnx.save_text(graph, path)
+
+
+def _from_proto(model: object) -> Graph:
+    from onnx import ModelProto
+
+    from npulab.frontends.onnx import from_onnx
+
+    if not isinstance(model, ModelProto):
+        raise InputError(f"load takes a path or an onnx.ModelProto, not a {type(model).__name__}")
+    return from_onnx(model)
+
+
+def _path_and_format(name: PathLike, verb: str) -> tuple[Path, str]:
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        raise InputError(f"cannot {verb} {name}: it is a folder")
+    if path.suffix.lower() not in _FORMATS:
+        raise InputError(f"cannot {verb} {name}: its name must end in {', '.join(_FORMATS[:-1])} or {_FORMATS[-1]}")
+    return path, path.suffix.lower()

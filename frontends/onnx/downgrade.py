@@ -1,0 +1,226 @@
+"""Spells a node of the IR for one ONNX opset, or finds that the opset is too old for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from npulab.frontends.onnx.draft import Draft, known_numbers
+from npulab.frontends.onnx.schemas import NEWEST
+from npulab.frontends.onnx.upgrade import GRID_MODES, MOVED
+from npulab.ir import OPS, Value, dims, dtypes
+
+Downgrade = Callable[[Draft], None]
+
+# Attribute values that came later than their attribute, which schemas do not record.
+_VALUES_SINCE = {
+    ("Pad", "mode", "wrap"): 19,
+    ("Resize", "coordinate_transformation_mode", "half_pixel_symmetric"): 19,
+    **{(op, "reduction", how): 18 for op in ("ScatterND", "ScatterElements") for how in ("min", "max")},
+}
+_NEGATIVE_AXES_SINCE = 11
+_DOWNGRADES: dict[str, tuple[int, Downgrade]] = {}
+
+
+class TooOld(Exception):
+    """The opset cannot express the node. The argument says what it lacks."""
+
+
+def downgrade(node: Draft) -> None:
+    """Change the node in place. The helper nodes that it adds have the IR's semantics."""
+    for name, item in node.attrs.items():
+        if isinstance(item, str) and node.opset < _VALUES_SINCE.get((node.op, name, item), 0):
+            raise TooOld(f"{name} {item}")
+    if node.op in _DOWNGRADES and node.opset < _DOWNGRADES[node.op][0]:
+        _DOWNGRADES[node.op][1](node)
+    since, names = MOVED.get(node.op, (0, ()))
+    if node.opset < since:
+        _move_to_attributes(node, names)
+    if node.opset < _NEGATIVE_AXES_SINCE:
+        _count_axes_from_the_front(node)
+
+
+def _move_to_attributes(node: Draft, names: tuple[str, ...]) -> None:
+    for index, name in enumerate(names, 1):
+        if (value := node.input(index)) is None:
+            continue
+        numbers = known_numbers(value)
+        if numbers is None:
+            raise TooOld(f"{name} as an input")
+        if name in ("min", "max", "value") and float(np.float32(numbers[0])) != numbers[0]:
+            raise TooOld(f"{name} beyond float32")
+        if numbers:
+            node.attrs[name] = numbers[0] if name in ("min", "max", "value", "k") else numbers
+        node.inputs[index] = None
+
+
+def _count_axes_from_the_front(node: Draft) -> None:
+    for name in ("axis", "axes"):
+        axes = np.array(node.attrs.get(name) or 0)
+        if axes.min() >= 0 or node.op in ("Gather", "OneHot"):
+            continue
+        if node.x.rank is None:
+            raise TooOld("negative axes")
+        rank = node.x.rank + (axes.size if node.op == "Unsqueeze" else 0)
+        node.attrs[name] = (axes + rank * (axes < 0)).tolist()
+
+
+def _before(opset: int, *ops: str) -> Callable[[Downgrade], Downgrade]:
+    def register(function: Downgrade) -> Downgrade:
+        _DOWNGRADES.update(dict.fromkeys(ops, (opset, function)))
+        return function
+
+    return register
+
+
+def _always(*ops: str) -> Callable[[Downgrade], Downgrade]:
+    return _before(NEWEST + 1, *ops)
+
+
+def as_int64(node: Draft, value: Value) -> Value:
+    if value.dtype == dtypes.INT64:
+        return value
+    return node.helper("Cast", value, to=dtypes.INT64) if value.data is None else node.constant("int64", value.data)
+
+
+@_always("BroadcastTo")
+def _broadcast_to(node: Draft) -> None:
+    """Expand keeps x's size where its target is 1, as BroadcastTo does where it is -1."""
+    shape = node.input(1)
+    sizes = node.attrs["_shape_values"] if shape is None else known_numbers(shape)
+    if shape is None or sizes is not None:
+        return node.become("Expand", node.x, node.constant("shape", np.abs(sizes)))
+    listed = shape if shape.rank == 1 else node.helper("Reshape", shape, node.constant("flat", [-1]))
+    node.become("Expand", node.x, node.helper("Abs", as_int64(node, listed)))
+
+
+@_before(13, "Softmax", "LogSoftmax", "Hardmax")
+def _softmax(node: Draft) -> None:
+    """These took all the axes from `axis` on as one."""
+    x, axis = node.x, node.attrs["axis"]
+    if axis == -1:
+        return
+    if x.shape is None:
+        raise TooOld("an inner axis")
+    if any(size != 1 for size in x.shape[axis:][1:]):
+        swap = list(range(len(x.shape)))
+        swap[axis], swap[-1] = swap[-1], swap[axis]
+        node.become("Transpose", node.helper(node.op, node.helper("Transpose", x, perm=swap), axis=-1), perm=swap)
+
+
+@_before(14, "Reshape")
+def _reshape(node: Draft) -> None:
+    """Here a 0 always copies the input's size, which is harmless where that is the size meant."""
+    shape, old = node.inputs[1], node.x.shape or ()
+    if node.attrs["allowzero"] and shape and shape.elements is not None:
+        node.attrs["allowzero"] = int(
+            any(
+                size is None or not (size == -1 or dims.at_least(size, 1) or old[axis : axis + 1] == (size,))
+                for axis, size in enumerate(shape.elements)
+            )
+        )
+
+
+@_before(15, "Shape")
+def _shape(node: Draft) -> None:
+    start, end = node.attrs["start"], node.attrs["end"]
+    if start or end is not None:
+        bounds = node.constant("start", [start]), node.constant("end", [dims.LARGEST_SIZE if end is None else end])
+        node.become("Slice", node.helper("Shape", node.x), *bounds)
+
+
+@_before(10, "Slice")
+def _slice(node: Draft) -> None:
+    if set(known_numbers(node.input(4)) or ()) == {1}:
+        node.put(4, None)
+
+
+@_always("Split")
+def _split(node: Draft) -> None:
+    count = node.attrs["num_outputs"]
+    if node.input(1) is None and node.opset >= 18:
+        return
+    node.attrs["num_outputs"] = None
+    whole = None if node.x.shape is None else node.x.shape[node.attrs["axis"]]
+    if node.input(1) is not None or (whole is not None and whole % count == 0):
+        return
+    if isinstance(whole, int):
+        piece = dims.ceildiv(whole, count)
+        node.put(1, node.constant("split", [piece] * (count - 1) + [whole - piece * (count - 1)]))
+
+
+@_before(11, "Gemm")
+def _gemm(node: Draft) -> None:
+    if node.input(2) is None:
+        node.put(2, node.constant("zero", [0], node.x.dtype))
+
+
+@_before(11, "ScatterElements")
+def _scatter(node: Draft) -> None:
+    node.op = "Scatter"
+
+
+@_before(13, "Resize")
+def _resize(node: Draft) -> None:
+    if node.opset >= 11:
+        for index in (1, 2):
+            node.put(index, node.input(index) or node.constant("absent", [], "float32"))
+        return
+    attrs, scales = dict(node.attrs), node.input(2)
+    mode, rounding = attrs.pop("mode"), attrs.pop("nearest_mode")
+    factors = known_numbers(scales) or (0, 2)
+    grows, shrinks = max(factors) > 1, min(factors) < 1
+    if (
+        scales is None
+        or attrs.pop("coordinate_transformation_mode") != "asymmetric"
+        or any(item != OPS["Resize"].attributes[name].default for name, item in attrs.items())
+        or mode == "cubic"
+        or (mode == "nearest" and ((grows and rounding != "floor") or (shrinks and rounding != "ceil")))
+        or (node.opset < 10 and (shrinks or node.opset < 9))
+    ):
+        raise TooOld("this way to resize")
+    node.become("Resize" if node.opset == 10 else "Upsample", node.x, scales, mode=mode)
+
+
+@_before(21, "GroupNormalization")
+def _group_norm(node: Draft) -> None:
+    raise TooOld("a scale for each channel")
+
+
+@_before(9, "Scan")
+def _scan(node: Draft) -> None:
+    raise TooOld("a scan without a batch axis")
+
+
+@_before(20, "GridSample")
+def _grid_sample(node: Draft) -> None:
+    if node.x.rank != 4:
+        raise TooOld("ranks other than 4")
+    node.attrs["mode"] = {new: old for old, new in GRID_MODES.items()}.get(node.attrs["mode"], node.attrs["mode"])
+
+
+@_before(16, "RoiAlign")
+def _roi_align(node: Draft) -> None:
+    if node.attrs.pop("coordinate_transformation_mode") != "output_half_pixel":
+        raise TooOld("half-pixel coordinates")
+
+
+@_before(20, "DFT")
+def _dft(node: Draft) -> None:
+    axis = (-2,) if node.input(2) is None else known_numbers(node.input(2))
+    if axis is None:
+        raise TooOld("the axis as an input")
+    node.attrs["axis"] = axis[0]
+    node.put(2, None)
+
+
+@_before(21, "QuantizeLinear", "DequantizeLinear")
+def _quantize(node: Draft) -> None:
+    scale, zero = node.input(1), node.input(2)
+    if node.op == "QuantizeLinear" and zero is not None:
+        node.attrs.pop("output_dtype", None)
+    if node.opset < 13:
+        if scale is None or dims.product(scale.shape if scale.shape is not None else [None]) != 1:
+            raise TooOld("a scale for each channel")
+        node.attrs.pop("axis", None)

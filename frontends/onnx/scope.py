@@ -1,0 +1,133 @@
+"""Keeps track of names while an ONNX graph is read: its own, those around it, and those of inlined bodies."""
+
+from __future__ import annotations
+
+import graphlib
+import heapq
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from onnx import AttributeProto, GraphProto, NodeProto
+
+from npulab.ir import Emitter, GraphError, TensorType, Value
+from npulab.ir.builder import Names
+
+# Stands for what an unsupported node would have made, so that reading can go on and find the rest.
+UNREADABLE = Value("", TensorType("bool", None))
+
+
+class _Reserved(Names):
+    """Keeps the model's own names free until they are asked for."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        super().__init__(names)
+        self._waiting = set(self.taken)
+
+    def fresh(self, wish: str) -> str:
+        if wish not in self._waiting:
+            return super().fresh(wish)
+        self._waiting.remove(wish)
+        return wish
+
+
+class Body(Emitter):
+    """One IR graph in the making. What it reads from the graphs around it becomes further inputs."""
+
+    def __init__(self, graph: GraphProto, blurred: bool = False) -> None:
+        super().__init__()
+        self.value_names = _Reserved(defined_names(graph))
+        self.node_names = _Reserved(node.name for node in graph.node)
+        # Whether captured values lose their shapes, for a body that does not fit the ones that they have.
+        self.blurred = blurred
+        self.captures: dict[Value, Value] = {}
+        self._copies: dict[Value, Value] = {}
+
+    def capture(self, outer: Value) -> Value:
+        # Small constants are axes and shapes, which are more use inside.
+        inline = outer.data is not None and outer.elements is not None and not self.blurred
+        inner = self._copies if inline else self.captures
+        if outer not in inner:
+            kind = TensorType(outer.dtype, None) if self.blurred else outer.type
+            inner[outer] = Value(self.value_names.fresh(outer.name), kind, outer.data if inline else None)
+        return inner[outer]
+
+
+@dataclass
+class Scope:
+    """The names that one ONNX graph or function body sees. Inlined bodies share their caller's `body`."""
+
+    body: Body
+    opsets: Mapping[str, int]
+    outer: Scope | None = None
+    depth: int = 0
+    # In a function: its caller's attributes, the prefix of its inner names, and the caller's names for its results.
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
+    prefix: str = ""
+    results: Mapping[str, str] = field(default_factory=dict)
+    values: dict[str, Value | None] = field(default_factory=dict)
+
+    def wish(self, name: str) -> str:
+        return self.results.get(name) or self.prefix + name
+
+    def define(self, name: str, value: Value | None, maker: str) -> None:
+        if name in self.values:
+            raise GraphError(f"{maker}: {name!r} has a second producer")
+        self.values[name] = value
+
+    def read(self, name: str, reader: str) -> Value | None:
+        if name in self.values:
+            return self.values[name]
+        if self.outer is None:
+            raise GraphError(f"{reader}: it reads {name!r}, which nothing makes")
+        value = self.outer.read(name, reader)
+        if value is None or value is UNREADABLE or self.outer.body is self.body:
+            return value
+        return self.body.capture(value)
+
+
+def defined_names(graph: GraphProto) -> set[str]:
+    names = {name for node in graph.node for name in node.output}
+    names.update(info.name for info in graph.input)
+    names.update(tensor.name for tensor in graph.initializer)
+    return names.union(sparse.values.name for sparse in graph.sparse_initializer)
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
+
+
+def walk(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from walk(graph.node)
+
+
+def _reads(node: NodeProto) -> list[str]:
+    names = list(node.input)
+    for graph in subgraphs(node):
+        inner = {name for each in graph.node for name in _reads(each)}.union(info.name for info in graph.output)
+        names += inner - defined_names(graph)
+    return names
+
+
+def in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
+    """The nodes in running order, as near to the file's as can be."""
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    needs = [[makers[name] for name in _reads(node) if name in makers] for node in nodes]
+    if all(other < index for index, others in enumerate(needs) for other in others):
+        return nodes
+    sorter = graphlib.TopologicalSorter(dict(enumerate(needs)))
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        names = [repr(nodes[index].name or nodes[index].output[0]) for index in error.args[1]]
+        raise GraphError(f"node {names[0]} is on a cycle: " + " -> ".join(names[:12])) from None
+    ready: list[int] = []
+    order = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        sorter.done(index := heapq.heappop(ready))
+        order.append(nodes[index])
+    return order

@@ -1,0 +1,69 @@
+"""ONNX files: the binary form, with its weights inside or beside it, and the text form."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import onnx.parser
+import onnx.printer
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto
+
+from npulab.frontends.onnx.reader import from_onnx
+from npulab.frontends.onnx.tensors import packed_bytes
+from npulab.frontends.onnx.writer import outline, to_onnx
+from npulab.ir import Graph, InputError
+from npulab.ir.files import read_bytes, read_text, replacing
+
+# Protobuf ends at 2 GiB, and each tensor needs some bytes beyond its data.
+_LARGEST_MODEL = 2**31 - 2**26
+# Runtimes read shapes and axes while they load the graph, so small tensors stay inside.
+_SMALLEST_EXTERNAL = 1024
+_PAGE = 4096
+
+
+def load_binary(path: Path) -> Graph:
+    try:
+        model = ModelProto.FromString(read_bytes(path))
+    except DecodeError:
+        raise InputError(f"{path} is cut short, or not an ONNX model") from None
+    return from_onnx(model, path)
+
+
+def load_text(path: Path) -> Graph:
+    try:
+        model = onnx.parser.parse_model(read_text(path))
+    except (onnx.parser.ParseError, ValueError, IndexError) as error:
+        raise InputError(f"{path} is not ONNX text: {error}") from None
+    return from_onnx(model, path)
+
+
+def save_binary(graph: Graph, path: Path, external_data: bool | None = None) -> None:
+    model, weights = outline(graph)
+    if external_data is None:
+        external_data = model.ByteSize() + sum(array.nbytes for array in weights) > _LARGEST_MODEL
+    outside = []
+    for tensor, array in zip(model.graph.initializer, weights):
+        if external_data and array.nbytes >= _SMALLEST_EXTERNAL:
+            outside.append((tensor, array))
+        else:
+            tensor.raw_data = bytes(packed_bytes(array))
+    with replacing(path) as scratch:
+        if not outside:
+            scratch.write_bytes(model.SerializeToString())
+            return
+        # Neither file takes its place until both are written.
+        with replacing(path.with_name(location := f"{path.name}.data")) as data, data.open("wb") as file:
+            for tensor, array in outside:
+                file.write(bytes(-file.tell() % _PAGE))
+                entries = {"location": location, "offset": file.tell(), "length": file.write(packed_bytes(array))}
+                tensor.data_location = TensorProto.EXTERNAL
+                for key, item in entries.items():
+                    tensor.external_data.add(key=key, value=str(item))
+            scratch.write_bytes(model.SerializeToString())
+
+
+def save_text(graph: Graph, path: Path) -> None:
+    text = onnx.printer.to_text(to_onnx(graph))
+    with replacing(path) as scratch:
+        scratch.write_text(text + "\n", encoding="utf-8")

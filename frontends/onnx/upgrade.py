@@ -1,0 +1,168 @@
+"""Brings a node of an older opset to the newest semantics, which are the IR's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from npulab.frontends.onnx.draft import Draft, known_numbers
+from npulab.frontends.onnx.schemas import NEWEST
+from npulab.ir import ShapeError, UnsupportedError, Value, dtypes
+from npulab.ir.ops.rules import normal_axis
+
+Upgrade = Callable[[Draft], None]
+
+# Ops that the IR spells as another op.
+RENAMED = {"Upsample": "Resize", "Scatter": "ScatterElements", "Dropout": "Identity", "CastLike": "Cast"}
+
+_REDUCTIONS = ("Mean", "Prod", "Max", "Min", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")
+# An op, the opset in which some of its attributes became inputs, and their names from input 1 on.
+MOVED: dict[str, tuple[int, tuple[str, ...]]] = {
+    "Clip": (11, ("min", "max")),
+    "Pad": (11, ("pads", "value")),
+    "Slice": (10, ("starts", "ends", "axes")),
+    "Split": (13, ("split",)),
+    "Squeeze": (13, ("axes",)),
+    "Unsqueeze": (13, ("axes",)),
+    "TopK": (10, ("k",)),
+    "ReduceSum": (13, ("axes",)),
+    **{f"Reduce{name}": (18, ("axes",)) for name in _REDUCTIONS},
+}
+GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+
+_UPGRADES: dict[str, tuple[int, Upgrade]] = {}
+
+
+def upgrade(node: Draft) -> None:
+    since, names = MOVED.get(node.op, (0, ()))
+    for index, name in enumerate(names if node.opset < since else (), 1):
+        if (item := node.attrs.pop(name, None)) is not None:
+            dtype = node.x.dtype if isinstance(item, float) else dtypes.INT64
+            node.put(index, node.constant(name, [item] if name == "k" else item, dtype))
+    if node.op in _UPGRADES and node.opset < _UPGRADES[node.op][0]:
+        _UPGRADES[node.op][1](node)
+
+
+def _before(opset: int, *ops: str) -> Callable[[Upgrade], Upgrade]:
+    def register(function: Upgrade) -> Upgrade:
+        _UPGRADES.update(dict.fromkeys(ops, (opset, function)))
+        return function
+
+    return register
+
+
+def _always(*ops: str) -> Callable[[Upgrade], Upgrade]:
+    return _before(NEWEST + 1, *ops)
+
+
+@_before(13, "Softmax", "LogSoftmax", "Hardmax")
+def _softmax(node: Draft) -> None:
+    """These took all the axes from `axis` on as one."""
+    x, axis = node.x, node.attrs.setdefault("axis", 1)
+    if axis == -1:
+        return
+    if x.shape is not None:
+        axis = normal_axis(axis, len(x.shape))
+        long = [index for index in range(axis, len(x.shape)) if x.shape[index] != 1]
+        if len(long) <= 1:
+            node.attrs["axis"] = long[0] if long else axis
+            return
+    rows = node.helper(node.op, node.helper("Flatten", x, axis=axis), axis=-1)
+    node.become("Reshape", rows, node.helper("Shape", x), allowzero=1)
+
+
+@_always("Split")
+def _split(node: Draft) -> None:
+    if known_numbers(node.input(1)) == ():
+        node.put(1, None)
+    if known_numbers(node.input(1)) is None:
+        node.attrs.setdefault("num_outputs", len(node.outputs))
+
+
+@_always("Scatter")
+def _scatter(node: Draft) -> None:
+    node.op = "ScatterElements"
+
+
+@_always("CastLike")
+def _cast_like(node: Draft) -> None:
+    like = node.inputs[1]
+    assert like is not None
+    node.become("Cast", node.x, to=like.dtype, **node.attrs)
+
+
+@_always("Dropout")
+def _dropout(node: Draft) -> None:
+    training = node.input(2)
+    if training is not None and known_numbers(training) != (False,) and known_numbers(node.input(1)) != (0,):
+        raise UnsupportedError("op Dropout in training mode")
+    x = node.x
+    if len(node.outputs) == 1:
+        return node.become("Identity", x)
+    node.emitter.add("Identity", [x], name=node.name, outputs=node.outputs[:1])
+    kept = np.ones(1, x.dtype if node.opset < 10 else bool)
+    node.become("ConstantOfShape", node.helper("Shape", x), value=kept)
+    node.name, node.outputs = f"{node.name}/mask", node.outputs[1:]
+
+
+@_always("Upsample", "Resize")
+def _resize(node: Draft) -> None:
+    if node.op == "Upsample" or node.opset < 11:
+        scales = node.input(1) or node.constant("scales", node.attrs.get("scales", ()), "float32")
+        return _first_resize(node, scales)
+    if node.attrs.get("coordinate_transformation_mode") == "tf_half_pixel_for_nn":
+        raise UnsupportedError("op Resize with tf_half_pixel_for_nn")
+    # Until opset 13 an empty tensor stood for an absent one.
+    node.inputs[1:] = [None if value and value.shape == (0,) else value for value in node.inputs[1:]]
+
+
+def _first_resize(node: Draft, scales: Value) -> None:
+    """The first versions round the nearest position down on an axis that grows, and up on one that shrinks."""
+    x, mode = node.x, node.attrs.get("mode", "nearest").replace("bilinear", "linear")
+    attrs = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
+    factors = known_numbers(scales)
+    if mode != "nearest":
+        node.become("Resize", x, None, scales, **attrs)
+    elif node.op == "Upsample" or (factors and min(factors) >= 1):
+        node.become("Resize", x, None, scales, nearest_mode="floor", **attrs)
+    elif factors and max(factors) <= 1:
+        node.become("Resize", x, None, scales, nearest_mode="ceil", **attrs)
+    else:
+        one = node.constant("one", 1, scales.dtype)
+        shrunk = node.helper("Resize", x, None, node.helper("Min", scales, one), nearest_mode="ceil", **attrs)
+        node.become("Resize", shrunk, None, node.helper("Max", scales, one), nearest_mode="floor", **attrs)
+
+
+@_before(14, "BatchNormalization")
+def _batch_norm(node: Draft) -> None:
+    if len(node.outputs) > 1:
+        raise UnsupportedError("op BatchNormalization in training mode before opset 14")
+
+
+@_before(21, "GroupNormalization")
+def _group_norm(node: Draft) -> None:
+    """Scale and bias had an entry for each group, not for each channel."""
+    if "num_groups" not in node.attrs:
+        raise ShapeError("the attribute 'num_groups' is missing")
+    channels = node.helper("Shape", node.x, start=1, end=2)
+    repeats = node.helper("Div", channels, node.constant("groups", [node.attrs["num_groups"]]))
+    for index in (1, 2):
+        column = node.helper("Unsqueeze", node.inputs[index], node.constant("axes", [1]))
+        node.put(index, node.helper("Reshape", node.helper("Expand", column, repeats), channels))
+
+
+@_before(20, "GridSample")
+def _grid_sample(node: Draft) -> None:
+    mode = node.attrs.get("mode", "bilinear")
+    node.attrs["mode"] = GRID_MODES.get(mode, mode)
+
+
+@_before(16, "RoiAlign")
+def _roi_align(node: Draft) -> None:
+    node.attrs["coordinate_transformation_mode"] = "output_half_pixel"
+
+
+@_before(20, "DFT")
+def _dft(node: Draft) -> None:
+    node.put(2, node.constant("axis", node.attrs.pop("axis", 1)))
