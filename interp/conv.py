@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npulab.interp.kernel import Call, Tensor, kernel
+from npulab.interp.flat import in_chunks
+from npulab.interp.kernel import Call, Tensor, as_computed, kernel
+from npulab.interp.linalg import scaled_sum
+from npulab.interp.product import product
 from npulab.interp.windows import padding, patches
-from npulab.ir import dtypes
+from npulab.ir import Array, dtypes
 from npulab.ir.ops.conv import Slide, slides, transposed_slides
+
+# Step mode lays out this many elements of patches at a time, or one image's.
+_MOST_PATCHES = 2**24
 
 
 def _convolve(call: Call, x: Tensor, w: Tensor, window: Sequence[Slide]) -> Tensor:
@@ -36,7 +43,23 @@ def _biased(y: Tensor, bias: Tensor) -> Tensor:
     return y if bias is None else y + _per_channel(bias, y.ndim)
 
 
-@kernel("Conv")
+def _conv_step(call: Call, x: Array, w: Array, bias: Array | None = None) -> Array:
+    """Patches laid out on the host, times the weights. No shape needs a convolution compiled for it."""
+    x, w, group = as_computed(x), as_computed(w), call["group"]
+    if 0 in call.shape or x.size == 0:
+        y = np.zeros(call.shape, x.dtype)
+    else:
+        window, rows = slides(x.shape[2:], w.shape[2:], call.attrs), w.reshape(group, w.shape[0] // group, -1)
+        images = max(_MOST_PATCHES // (group * rows.shape[2] * math.prod(call.shape[2:])), 1)
+        batches = (patches(x[start : start + images], window) for start in range(0, len(x), images))
+        parts = [product(rows, each.reshape(len(each), group, rows.shape[2], -1)) for each in batches]
+        y = (parts[0] if len(parts) == 1 else np.concatenate(parts)).reshape(call.shape)
+    if bias is None:
+        return y
+    return in_chunks(scaled_sum, (1, 1), [y, _per_channel(as_computed(bias), y.ndim)], call.shape, call.dtype)
+
+
+@kernel("Conv", step=_conv_step)
 def conv(call: Call, x: Tensor, w: Tensor, bias: Tensor = None) -> Tensor:
     return _biased(_convolve(call, x, w, slides(x.shape[2:], w.shape[2:], call.attrs)), bias)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 import jax.numpy as jnp
@@ -40,7 +41,7 @@ class Call:
     def __getitem__(self, attribute: str) -> Any:
         return self.attrs[attribute]
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return self.results[0].static_shape
 
@@ -75,7 +76,7 @@ def kernel(
     """Register `function(call, *operands)`, which gives a tensor or a sequence of them. Jit mode always traces it.
 
     `runs` says what step mode does with it:
-      "xla"   compiles it for each shape.
+      "xla"   traces it for each shape: small tensors then run primitive by primitive, and large ones compiled.
       "flat"  is for elementwise ops: the operands are broadcast and cut into chunks of a few fixed sizes.
       "host"  is for data movement: it gets NumPy arrays, so it must be written over `namespace(...)`.
     A static operand always arrives as a NumPy array. Unless it is a host kernel, floats under 32 bits arrive as
@@ -97,6 +98,10 @@ def namespace(*tensors: Tensor) -> Any:
 
 def computed_dtype(dtype: DType) -> DType:
     return dtypes.FLOAT32 if dtype in dtypes.FLOATS and dtype.itemsize < 4 else dtype
+
+
+def as_computed(tensor: Tensor) -> Tensor:
+    return None if tensor is None else as_dtype(tensor, computed_dtype(tensor.dtype))
 
 
 def make_call(node: Node, operands: Sequence[Tensor], wide: bool) -> Call:
@@ -129,7 +134,7 @@ def apply(call: Call, *operands: Tensor) -> tuple[Tensor, ...]:
     chosen = KERNELS[call.op]
     arguments = [call.statics.get(index, operand) for index, operand in enumerate(operands)]
     if chosen.runs != "host":
-        arguments = [each if each is None else as_dtype(each, computed_dtype(each.dtype)) for each in arguments]
+        arguments = list(map(as_computed, arguments))
     return rounded(call, chosen.function(call, *arguments))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from npulab.interp.kernel import Call, Tensor, kernel, namespace
-from npulab.interp.windows import padded, padding, patches
+from npulab.interp.windows import padding, patches
 from npulab.ir import Array, DType, ExecutionError, dtypes
 from npulab.ir.ops.conv import Slide, slides
 
@@ -39,8 +39,8 @@ def _sums(call: Call, x: Tensor) -> Tensor:
         return jnp.zeros(call.shape, x.dtype)
     window = _window(call, x)
     kernel, strides, dilations = ((1, 1, *field) for field in list(zip(*window))[:3])
-    x = padded(x, padding(x.shape[2:], window), 0)
-    return lax.reduce_window(x, np.zeros((), x.dtype), lax.add, kernel, strides, "VALID", None, dilations)
+    amounts = [(0, 0), (0, 0), *padding(x.shape[2:], window)]
+    return lax.reduce_window(x, np.zeros((), x.dtype), lax.add, kernel, strides, amounts, None, dilations)
 
 
 def _counts(sizes: Sequence[int], window: Sequence[Slide], with_pads: bool) -> Array:

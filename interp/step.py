@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 import jax
 import numpy as np
 
 from npulab.interp.flat import run_flat
-from npulab.interp.kernel import KERNELS, Call, Tensor, apply, as_dtype, make_call, rounded, static_positions
+from npulab.interp.kernel import KERNELS, Call, Tensor, apply, make_call, rounded, static_positions
 from npulab.interp.layout import run_in_layouts
-from npulab.interp.xla import on_xla
+from npulab.interp.pieces import run_traced
 from npulab.ir import OPS, Array, ExecutionError, Graph, Node, UnsupportedError, Value, dtypes
 from npulab.ir.layout import uses_layouts
 
@@ -24,7 +24,7 @@ _CALLS_A_NODE = 64
 @contextmanager
 def running() -> Iterator[None]:
     """The scope of all interpretation: true 64-bit types, and no warnings about infinities."""
-    with jax.enable_x64(True), np.errstate(all="ignore"):
+    with jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False), np.errstate(all="ignore"):
         yield
 
 
@@ -47,7 +47,7 @@ def run_node(node: Node, operands: Sequence[Array | None], wide: bool = False) -
             return run_flat(call, operands)
         if chosen.runs == "host":
             return apply(call, *operands)
-        return on_xla(apply, call, *(None if index in call.statics else each for index, each in enumerate(operands)))
+        return run_traced(call, operands)
     except ExecutionError as error:
         raise ExecutionError(f"{node!r}: {error}") from None
 
@@ -66,11 +66,42 @@ def call_for(node: Node, operands: Sequence[Tensor], wide: bool) -> Call:
 
 def read_constant(value: Value, wide: bool) -> Array:
     assert value.data is not None
-    return widen(value.data) if wide else value.data
+    return _WIDENED.get(value.data) if wide else value.data
 
 
 def widen(array: Array) -> Array:
-    return as_dtype(array, dtypes.widened(array.dtype))  # type: ignore[no-any-return]
+    if (dtype := dtypes.widened(array.dtype)) == array.dtype:
+        return array
+    wider = dtypes.aligned_empty(array.shape, dtype)
+    wider[...] = array
+    return wider
+
+
+class _Widened:
+    """Wide copies of weights, each kept for as long as its weight lives, up to a total size."""
+
+    def __init__(self, room: int) -> None:
+        self.room = room
+        self.copies: dict[int, Array] = {}
+
+    def get(self, weight: Array) -> Array:
+        if (copy := self.copies.get(id(weight))) is not None:
+            return copy
+        copy = widen(weight)
+        # A run reads its weights in a cycle, so evicting old copies for new ones would never give a hit.
+        if copy is not weight and copy.nbytes <= self.room:
+            copy.flags.writeable = False
+            self.copies[id(weight)] = copy
+            self.room -= copy.nbytes
+            finalize(weight, self._drop, id(weight))
+        return copy
+
+    def _drop(self, key: int) -> None:
+        if (copy := self.copies.pop(key, None)) is not None:
+            self.room += copy.nbytes
+
+
+_WIDENED = _Widened(room=2**29)
 
 
 def run_steps(

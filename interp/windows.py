@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from npulab.interp.kernel import Tensor, namespace
-from npulab.ir.dtypes import aligned_empty
+from npulab.ir.dtypes import Array, aligned_empty
 from npulab.ir.ops.conv import Slide
 
 # A traced program with a slice for each tap compiles slowly past this many.
@@ -22,7 +22,7 @@ def padding(sizes: Sequence[int], window: Sequence[Slide]) -> list[tuple[int, in
     return [(s.before, (s.size - 1) * s.stride + s.reach - s.before - size) for size, s in zip(sizes, window)]
 
 
-def padded(x: Tensor, amounts: Sequence[tuple[int, int]], fill: float) -> Tensor:
+def padded(x: Tensor, amounts: Sequence[tuple[int, int]], fill: float | Array) -> Tensor:
     """Pad or cut the trailing axes."""
     amounts = [(0, 0)] * (x.ndim - len(amounts)) + list(amounts)
     if not any(map(any, amounts)):
@@ -51,8 +51,9 @@ def patches(x: Tensor, window: Sequence[Slide], fill: float = 0) -> Tensor:
     if math.prod(kernel) > _MOST_SLICES:
         places = np.arange(math.prod(x.shape[len(lead) :])).reshape(x.shape[len(lead) :])
         return x.reshape(*lead, places.size)[..., patches(places, [s._replace(before=0) for s in window])]
-    cuts = [
-        [slice(k * s.dilation, k * s.dilation + (s.size - 1) * s.stride + 1, s.stride) for k in range(s.kernel)]
-        for s in window
-    ]
-    return xp.stack([x[(..., *cut)] for cut in itertools.product(*cuts)], len(lead)).reshape(shape)
+    slices, strides = [], [1] * len(lead) + [s.stride for s in window]
+    for tap in itertools.product(*map(range, kernel)):
+        starts = [index * s.dilation for index, s in zip(tap, window)]
+        ends = [start + (s.size - 1) * s.stride + 1 for start, s in zip(starts, window)]
+        slices.append(jax.lax.slice(x, [0] * len(lead) + starts, [*lead, *ends], strides))
+    return xp.stack(slices, len(lead)).reshape(shape)

@@ -8,8 +8,8 @@ from __future__ import annotations
 import hashlib
 import os
 import pickle
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -24,16 +24,38 @@ import npulab.ir
 from npulab.ir import Array, DType, InputError
 from npulab.ir.files import replacing
 
-# Without these XLA turns x/c into x*(1/c), contracts to FMA and skips roundings.
-AS_WRITTEN: dict[str, str | bool] = {"xla_disable_hlo_passes": "algsimp,fusion", "xla_allow_excess_precision": False}
+# Without these XLA turns x/c into x*(1/c), contracts to FMA and skips roundings. Nor is one of these small programs
+# worth splitting over threads.
+AS_WRITTEN: dict[str, str | bool] = {
+    "xla_disable_hlo_passes": "algsimp,fusion,cpu-parallel-task-assigner",
+    "xla_allow_excess_precision": False,
+}
+# Past this many files, the older half of the cache is deleted. A file has about 10 KB.
+_MOST_ENTRIES = 40_000
+_SUFFIX = ".xla"
 
 Signature = tuple[tuple[tuple[int, ...], DType] | None, ...]
 
 
 def on_xla(function: Callable[..., Any], static: Hashable, *arrays: Any) -> tuple[Array, ...]:
     """Run `function(static, *arrays)`, which gives a tuple. `repr(static)` must say all that the code depends on."""
-    signature = tuple(None if array is None else (array.shape, array.dtype) for array in arrays)
-    return tuple(map(np.asarray, executable(function, static, signature)(*arrays)))
+    return tuple(map(np.asarray, executable(function, static, signature_of(arrays))(*arrays)))
+
+
+def signature_of(arrays: Sequence[Any]) -> Signature:
+    return tuple(None if array is None else (array.shape, array.dtype) for array in arrays)
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    """The settings that kernels are written for, whatever the user's are."""
+    with (
+        jax.default_matmul_precision("highest"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.disable_jit(False),
+    ):
+        yield
 
 
 @lru_cache(maxsize=4096)
@@ -43,7 +65,7 @@ def executable(function: Callable[..., Any], static: Hashable, signature: Signat
     if compiled := _load(by_call):
         return compiled
     abstract = [each and jax.ShapeDtypeStruct(*each) for each in signature]
-    with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
+    with tracing():
         lowered = jax.jit(partial(function, static), keep_unused=True).lower(*abstract)
     # A second key, by the program itself, outlives changes to our source that leave this kernel alone.
     by_program = _entry(lowered.as_text(), str(lowered.in_tree))
@@ -59,7 +81,7 @@ def cache_folder() -> Path:
 
 
 def _entry(*key: str) -> Path:
-    return cache_folder() / hashlib.sha256(repr((_machine(), AS_WRITTEN, key)).encode()).hexdigest()
+    return cache_folder() / (hashlib.sha256(repr((_machine(), AS_WRITTEN, key)).encode()).hexdigest() + _SUFFIX)
 
 
 @cache
@@ -85,11 +107,21 @@ def _load(entry: Path) -> Any:
     return None
 
 
+@cache
+def _trim(folder: Path) -> None:
+    # The user may have named a folder that holds other files too.
+    entries = list(folder.glob("[0-9a-f]" * 64 + _SUFFIX))
+    if len(entries) > _MOST_ENTRIES:
+        for entry in sorted(entries, key=os.path.getmtime)[: len(entries) // 2]:
+            entry.unlink(missing_ok=True)
+
+
 def _store(entries: Sequence[Path], compiled: Any) -> None:
     # A cache that cannot be written costs time, and nothing else.
     with suppress(OSError, InputError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
         content = pickle.dumps(serialize_executable.serialize(compiled))
         cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        _trim(cache_folder())
         for entry in entries:
             with replacing(entry) as scratch:
                 scratch.write_bytes(content)
