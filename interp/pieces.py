@@ -27,9 +27,11 @@ from npulab.ir.ops.conv import Slide
 _MOST_ELEMENTS = 2**16
 _MOST_PRIMITIVES = 150
 
-_ELEMENTWISE = frozenset(
-    ["abs", "add", "add_any", "and", "ceil", "clamp", "cos", "div", "eq", "erf", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "rem", "round", "rsqrt", "sign", "sin", "sqrt", "square", "sub", "tanh", "xor"]
-)
+_ELEMENTWISE = {
+    "abs", "add", "add_any", "and", "ceil", "clamp", "cos", "div", "eq", "erf", "erfc", "exp", "exp2", "expm1", "floor",
+    "ge", "gt", "integer_pow", "is_finite", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg",
+    "not", "or", "pow", "rem", "round", "rsqrt", "sign", "sin", "sqrt", "square", "sub", "tanh", "xor",
+}  # fmt: skip
 
 
 class _Primitive(NamedTuple):
