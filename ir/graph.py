@@ -13,6 +13,7 @@ import numpy as np
 
 from npulab.ir.dims import Shape, SymDim
 from npulab.ir.dtypes import Array, DType, frozen_copy
+from npulab.ir.marks import NO_TASK
 from npulab.ir.types import MAX_CARRIED, TensorType
 
 LEVELS = ("graph", "device", "kernel", "tile")
@@ -186,8 +187,9 @@ class Graph:
 
     @cached_property
     def pinned(self) -> frozenset[str]:
-        """The names of nodes at either end of a control edge."""
-        return frozenset(self.after).union(*((node.name, *node.after) for node in self.nodes if node.after))
+        """The names of nodes that no pass may delete: the ends of control edges, and those that addresses rely on."""
+        placed = (node.name for node in self.nodes if node.op == "TensorMove" or node.marks.get(NO_TASK))
+        return frozenset(self.after).union(placed, *((node.name, *node.after) for node in self.nodes if node.after))
 
     @cached_property
     def symbols(self) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from typing import Any
 from npulab.ir import dims
 from npulab.ir.errors import ShapeError
 from npulab.ir.graph import Graph, Node, Value
+from npulab.ir.layout import infer_stored
 from npulab.ir.ops import OPS
 from npulab.ir.types import TensorType
 
@@ -16,7 +17,7 @@ from npulab.ir.types import TensorType
 def infer(name: str, op: str, inputs: Sequence[Value | None], attrs: Mapping[str, Any]) -> tuple[TensorType, ...]:
     """The types that an op gives. An error names the node."""
     try:
-        return OPS[op].result_types(inputs, attrs)
+        return infer_stored(OPS[op], inputs, attrs)
     except ShapeError as error:
         raise ShapeError(f"{op} node {name!r}: {error}") from None
 

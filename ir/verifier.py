@@ -9,6 +9,7 @@ from weakref import WeakSet
 from npulab.ir.errors import GraphError, InputError, ShapeError
 from npulab.ir.graph import LEVELS, Graph, Node, Value
 from npulab.ir.inference import infer
+from npulab.ir.layout import verify_layouts
 from npulab.ir.limits import check_nesting, check_node_count
 from npulab.ir.marks import WIRING_FAULTS
 from npulab.ir.ops import OPS
@@ -124,5 +125,6 @@ def _verify_types(node: Node) -> None:
     if not fewest <= len(node.outputs) <= len(inferred):
         raise GraphError(f"{node!r}: it has {len(node.outputs)} outputs, but the op gives {len(inferred)}")
     for value, expected in zip(node.outputs, inferred):
-        if not expected.agrees_with(value.type.origin or value.type):
+        if not (expected.origin or expected).agrees_with(value.type.origin or value.type):
             raise ShapeError(f"{node!r}: its output {value.name!r} is declared {value.type}, but comes out {expected}")
+    verify_layouts(node)
