@@ -9,10 +9,11 @@ import numpy as np
 
 from npulab.interp.feeds import read_feeds
 from npulab.interp.jit import run_jit
+from npulab.interp.memory import run_memory
 from npulab.interp.step import require_kernels, run_steps
 from npulab.ir import Array, Graph, InputError
 
-MODES = ("step", "jit")
+MODES = ("step", "jit", "memory")
 
 
 def run(
@@ -22,10 +23,12 @@ def run(
     *,
     wide: bool = False,
     keep: Collection[str] = (),
+    strict: bool = True,
 ) -> dict[str, Array]:
     """Run a graph, and give each output's name and array, in order.
 
     `wide` computes every float in float64. `keep` names inner values to give as well, in step mode.
+    Memory mode raises MemoryFault for a wrong plan; with `strict=False` it gives the wrong numbers instead.
     """
     if not isinstance(graph, Graph):
         raise InputError(f"run takes a graph, not a {type(graph).__name__}; open files with npulab.load")
@@ -37,6 +40,11 @@ def run(
         raise InputError(f"the graph has no value named {unknown[0]!r}")
     require_kernels(graph)
     feeds = read_feeds(graph, {} if inputs is None else inputs)
-    results = run_jit(graph, feeds, wide=wide) if mode == "jit" else run_steps(graph, feeds, wide=wide, keep=keep)
+    if mode == "memory":
+        results = run_memory(graph, feeds, wide=wide, strict=strict)
+    elif mode == "jit":
+        results = run_jit(graph, feeds, wide=wide)
+    else:
+        results = run_steps(graph, feeds, wide=wide, keep=keep)
     # A result may be a view of an input, a weight or XLA's memory; the user gets arrays of their own.
     return {name: np.array(array, order="C") for name, array in results.items()}

@@ -15,6 +15,9 @@ from npulab.ir.ops.movement import concat, split
 from npulab.ir.ops.rules import like, normal_axis, require
 from npulab.ir.types import TensorType
 
+CONCATS = ("Concat", "PhonyConcat")
+SPLITS = ("Split", "PhonySplit")
+
 
 @define("TransData", Trait.MOVEMENT, level="device")
 def trans_data(x: Value, *, dst_format: str, src_format: str | None = None, c0: int | None = None) -> TensorType:
