@@ -1,0 +1,37 @@
+"""Says what a node launches: by its own rule if it has one, and otherwise by its traits."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from npulab.hw_model import describe_cube, describe_movement, describe_vector
+from npulab.hw_model.launch import BY_OP, Describer, Launch
+from npulab.ir import OPS, Node, Trait
+
+for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+    if _module.name.startswith("describe_"):
+        importlib.import_module(f"{__package__}.{_module.name}")
+
+_BY_TRAIT: tuple[tuple[Trait, Describer], ...] = (
+    (Trait.MATMUL, describe_cube.matmul),
+    (Trait.CONVOLUTION, describe_cube.convolution),
+    (Trait.ELEMENTWISE, describe_vector.elementwise),
+    (Trait.NORMALIZATION, describe_vector.normalization),
+    (Trait.REDUCTION, describe_vector.reduction),
+    (Trait.POOLING, describe_vector.pooling),
+    (Trait.FILL, describe_movement.fill),
+    (Trait.MOVEMENT, describe_movement.copy),
+)
+
+
+def describe(node: Node) -> Sequence[Launch]:
+    """The node's shapes must be static. Whether it launches anything at all is for the caller to decide."""
+    if node.op not in OPS or not all(value.type.size for value in node.operands[:1]):
+        return describe_vector.unknown(node)
+    if node.op in BY_OP:
+        return BY_OP[node.op](node)
+    traits = OPS[node.op].traits
+    return next((rule for trait, rule in _BY_TRAIT if trait in traits), describe_vector.unknown)(node)

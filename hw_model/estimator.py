@@ -1,0 +1,139 @@
+"""Prices a graph, kernel by kernel."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from npulab.hw_model.chip import Chip
+from npulab.hw_model.chip_file import ChipLike, load_chip
+from npulab.hw_model.describe import describe
+from npulab.hw_model.kernel_cost import FitError, KernelCost
+from npulab.hw_model.launch import Launch
+from npulab.hw_model.report import Estimate, Kernel
+from npulab.hw_model.residency import L2
+from npulab.hw_model.search import price
+from npulab.hw_model.sizes import is_view, known_values, settle
+from npulab.hw_model.subgraphs import bodies
+from npulab.hw_model.trust import main_dtype, trust
+from npulab.ir import Graph, InputError, Node, Shapes, Value, marks, specialize
+from npulab.ir.dtypes import FLOAT32, REALS, as_dtype
+from npulab.ir.inference import map_values
+
+
+def estimate(
+    graph: Graph,
+    chip: ChipLike = "910b2",
+    shapes: Shapes | None = None,
+    l2_resident: Iterable[str] = (),
+    *,
+    precision: Any = None,
+) -> Estimate:
+    """The latency and buffer use of a graph at any level, as it stands.
+
+    `l2_resident` names the inputs and constants that L2 holds at the start. `precision="float16"` prices every float32
+    tensor as that type.
+    """
+    if not isinstance(graph, Graph):
+        raise InputError(f"estimate takes a Graph, as npulab.load gives, not {type(graph).__name__}")
+    chip = load_chip(chip)
+    static, assumed = settle(specialize(graph, shapes))
+    if precision is not None:
+        static = _narrowed(static, precision)
+    resident = [l2_resident] if isinstance(l2_resident, str) else list(l2_resident)
+    if unknown := [name for name in resident if name not in static.values]:
+        raise InputError(f"l2_resident names {unknown[0]!r}, which is no value of the graph")
+    walk = _Walk(chip, L2(chip.l2_bytes, (static.values[name] for name in resident)))
+    kernels = tuple(walk.kernels(static, assumed))
+    return Estimate(chip, static, kernels, dict(walk.free), tuple(dict.fromkeys(walk.notes)), assumed)
+
+
+def price_node(node: Node, chip: ChipLike = "910b2") -> list[KernelCost]:
+    """What a node with static shapes would cost if it were launched alone, with nothing in L2."""
+    return [_cost(node, launch, load_chip(chip), ()) for launch in describe(node)]
+
+
+def _cost(node: Node, launch: Launch, chip: Chip, warm: tuple[float, ...]) -> KernelCost:
+    try:
+        return launch.cost(chip) if launch.cost else price(launch.work, chip, launch.tiling, warm=warm)
+    except FitError as error:
+        raise FitError(f"{node!r}: {error.what}", error.buffer, error.needed, error.size) from None
+
+
+def _narrowed(graph: Graph, precision: Any) -> Graph:
+    """Only the types change: the result is for pricing, not for running."""
+    if (dtype := as_dtype(precision)) not in REALS:
+        raise InputError(f"precision must be a float type such as float16, not {dtype.name}")
+    if graph.level in ("kernel", "tile"):
+        raise InputError(f"the precision of a graph at the {graph.level} level is fixed")
+
+    def narrow(value: Value) -> Value:
+        return replace(value, type=replace(value.type, dtype=dtype)) if value.dtype == FLOAT32 else value
+
+    def convert(node: Node) -> Node:
+        if node.op == "Cast" and node.operands[0].dtype == node.output.dtype:
+            return replace(node, op="Identity", attrs={})
+        return replace(node, attrs={**node.attrs, **{n: _narrowed(g, dtype) for n, g in node.subgraphs.items()}})
+
+    graph = map_values(graph, narrow)
+    return replace(graph, nodes=tuple(map(convert, graph.nodes)))
+
+
+class _Walk:
+    def __init__(self, chip: Chip, l2: L2) -> None:
+        self.chip = chip
+        self.l2 = l2
+        self.free: Counter[str] = Counter()
+        self.notes: list[str] = []
+
+    def kernels(self, graph: Graph, assumed: frozenset[str], prefix: str = "") -> Iterator[Kernel]:
+        known = known_values(graph)
+        for node in graph.nodes:
+            if reason := _why_free(node, known):
+                self.free[reason] += 1
+                self.l2.hand_on(node)
+            elif bodies(node):
+                yield from self._control(node, prefix)
+            elif not node.outputs and not any(value.type.size for value in node.operands):
+                self.notes.append(f"{node!r} has no tensors, so its time is unknown and left out")
+            else:
+                guessed = assumed and any(value.name in assumed for value in (*node.operands, *node.outputs))
+                for launch in describe(node):
+                    caveat = "a shape depends on data, and is taken at its largest" if guessed else launch.caveat
+                    yield self._launch(node, launch, prefix, caveat)
+
+    def _launch(self, node: Node, launch: Launch, prefix: str, caveat: str) -> Kernel:
+        warm = tuple(map(self.l2.part, launch.reads))
+        cost = _cost(node, launch, self.chip, warm)
+        work, dtype = launch.work, main_dtype(launch.work)
+        whole = [value for value, size in zip(launch.reads, work.read_bytes) if value and 2 * size > value.type.nbytes]
+        fresh = sum(size for value, size in zip(launch.reads, work.read_bytes) if not self.l2.has_seen(value))
+        self.l2.use((*whole, *node.outputs), fresh + work.written_bytes)
+        shapes = tuple(value.type.static_shape for value in launch.reads if value)
+        return Kernel(prefix + node.name, node.op, launch.kind, dtype, shapes, cost, trust(self.chip, launch.kind, dtype, caveat))
+
+    def _control(self, node: Node, prefix: str) -> Iterator[Kernel]:
+        """A body counts as often as it runs. Of branches that the data choose between, the dearest counts."""
+        options = []
+        for body in bodies(node):
+            inner = self.kernels(body.graph, body.assumed, f"{prefix}{node.name}/{body.name}/")
+            runs = 1 if body.runs is None else body.runs
+            options.append((body, [replace(kernel, runs=kernel.runs * runs) for kernel in inner if runs]))
+        body, kernels = max(options, key=lambda option: sum(kernel.latency_us for kernel in option[1]))
+        if body.runs is None:
+            counted = f"the dearer branch, {body.name}, is" if len(options) > 1 else "one trip is"
+            self.notes.append(f"{node!r} depends on data: {counted} counted")
+        self.l2.use(node.outputs, 0)
+        yield from kernels
+
+
+def _why_free(node: Node, known: set[str]) -> str:
+    if node.marks.get(marks.NO_TASK):
+        return "no-task"
+    if node.outputs and all(value.name in known for value in node.outputs):
+        return "compile-time"
+    if node.outputs and not any(value.type.size for value in node.outputs):
+        return "empty"
+    return "view" if is_view(node) else ""

@@ -1,0 +1,177 @@
+"""The result of `estimate`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from html import escape
+from typing import Any
+
+from npulab.hw_model.chip import BUFFERS, Chip
+from npulab.hw_model.kernel_cost import PIPES, FitError, KernelCost
+from npulab.hw_model.memory import MemoryPlan, plan_static
+from npulab.hw_model.table import Table
+from npulab.hw_model.trust import Trust
+from npulab.hw_model.work import Tiling
+from npulab.ir import Graph
+from npulab.ir.text import printable, spell_bytes
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch in a graph."""
+
+    name: str  # its node's; inside a subgraph, a path such as "loop/body/add"
+    op: str
+    kind: str
+    dtype: str
+    shapes: tuple[tuple[int, ...], ...]  # of what it reads
+    cost: KernelCost  # of one run
+    trust: Trust
+    runs: int = 1
+
+    @property
+    def latency_us(self) -> float:
+        return self.cost.latency_us * self.runs
+
+    @property
+    def tiling(self) -> Tiling:
+        return self.cost.tiling
+
+    @property
+    def peak_bytes(self) -> dict[str, int]:
+        return self.cost.peak_bytes
+
+    @property
+    def path_bytes(self) -> Mapping[str, int]:
+        return self.cost.path_bytes
+
+    def to_dict(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("name", "op", "kind", "dtype", "shapes", "runs")}
+        return own | self.cost.to_dict() | {"latency_us": self.latency_us, "trust": asdict(self.trust)}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Estimate:
+    chip: Chip
+    graph: Graph  # as it was priced, with static shapes
+    kernels: tuple[Kernel, ...]  # in the order in which they run, one after another
+    free: Mapping[str, int]  # how many nodes launch nothing, by reason
+    notes: tuple[str, ...]
+    assumed: frozenset[str]  # values whose size depends on data
+
+    @cached_property
+    def latency_us(self) -> float:
+        return float(sum(kernel.latency_us for kernel in self.kernels))
+
+    @cached_property
+    def memory(self) -> MemoryPlan:
+        return plan_static(self.graph, self.assumed)
+
+    @cached_property
+    def peak_bytes(self) -> dict[str, int]:
+        """Global memory with its weights, and the most that any kernel uses of each buffer in one core."""
+        peaks = [cost.peak_bytes for cost in {id(kernel.cost): kernel.cost for kernel in self.kernels}.values()]
+        return {"gm": self.memory.total_bytes} | {name: max((p[name] for p in peaks), default=0) for name in BUFFERS}
+
+    @property
+    def misfit(self) -> FitError | None:
+        """What is wrong if the model is larger than the chip's global memory."""
+        needed = self.memory.total_bytes
+        return FitError("the model", "gm", needed, self.chip.gm_bytes) if needed > self.chip.gm_bytes else None
+
+    @property
+    def table(self) -> Table:
+        """A row for each kernel, with every figure."""
+        paths = sorted({path for kernel in self.kernels for path in kernel.path_bytes})
+        return Table(
+            {name: getattr(kernel, name) for name in ("name", "op", "kind", "dtype", "runs", "latency_us")}
+            | {"shapes": _spell_shapes(kernel), "bound": kernel.cost.bound, "tiling": str(kernel.tiling)}
+            | {"cores": kernel.tiling.cores, "tails": "x".join(map(str, kernel.cost.tails))}
+            | {"flops": kernel.cost.work.flops, "roofline_us": kernel.cost.roofline_us}
+            | {f"{pipe}_us": kernel.cost.pipe_us.get(pipe, 0.0) for pipe in PIPES}
+            | {f"{name}_bytes": size for name, size in kernel.peak_bytes.items()}
+            | {f"{path.replace('->', '_to_')}_bytes": kernel.path_bytes.get(path, 0) for path in paths}
+            | {"trust": kernel.trust.level, "trust_reason": kernel.trust.reason}
+            for kernel in self.kernels
+        )
+
+    @property
+    def by_op(self) -> Table:
+        return self._shares("op")
+
+    @property
+    def trust(self) -> Table:
+        """How much of the time rests on what."""
+        return self._shares("kind", "dtype", "trust")
+
+    def _shares(self, *columns: str) -> Table:
+        groups: dict[tuple[str, ...], list[float]] = defaultdict(list)
+        for kernel in self.kernels:
+            groups[tuple(str(getattr(kernel, name)) for name in columns)].append(kernel.latency_us)
+        return Table(
+            dict(zip(columns, key))
+            | {"kernels": len(times), "latency_us": sum(times), "percent": 100 * sum(times) / self.latency_us}
+            for key, times in sorted(groups.items(), key=lambda group: -sum(group[1]))
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "chip": self.chip.name,
+            "latency_us": self.latency_us,
+            "peak_bytes": self.peak_bytes,
+            "memory": {name: getattr(self.memory, name) for name in ("peak_bytes", "lower_bound", "weight_bytes")},
+            "fits": self.misfit is None,
+            "free_nodes": dict(self.free),
+            "notes": list(self.notes),
+            "trust": self.trust,
+            "by_op": self.by_op,
+            "kernels": [kernel.to_dict() for kernel in self.kernels],
+        }
+
+    def _summary(self) -> list[str]:
+        plan, free = self.memory, ", ".join(f"{count} {reason}" for reason, count in self.free.items())
+        buffers = (f"{n} {spell_bytes(self.peak_bytes[n])} of {spell_bytes(s)}" for n, s in self.chip.buffers.items())
+        return [
+            f"{self.latency_us:,.1f} us on {self.chip.name}, in {len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)}"
+            + (f"; free nodes: {free}" if free else ""),
+            f"global memory: activations {spell_bytes(plan.peak_bytes)} (lower bound {spell_bytes(plan.lower_bound)}), "
+            f"weights {spell_bytes(plan.weight_bytes)}",
+            f"buffers: {', '.join(buffers)}",
+            *([str(self.misfit)] if self.misfit else []),
+            *self.notes,
+        ]
+
+    def _tables(self, top: int | None) -> list[tuple[str, Table]]:
+        cut = top is not None and top < len(self.kernels)
+        shown = sorted(self.kernels, key=lambda kernel: -kernel.latency_us)[:top] if cut else self.kernels
+        kernels = Table(
+            {"kernel": kernel.name, "op": kernel.op, "shapes": _spell_shapes(kernel), "tiling": str(kernel.tiling)}
+            | {"cores": kernel.tiling.cores, "bound": kernel.cost.bound, "latency_us": kernel.latency_us}
+            for kernel in shown
+        )
+        title = f"The {top} slowest of {len(self.kernels)} kernels" if cut else "Kernels"
+        return [(title, kernels), ("By op", self.by_op), ("How far to trust it", self.trust)] if self.kernels else []
+
+    def text(self, top: int | None = 20) -> str:
+        """The report, with the `top` slowest kernels, or with all of them in order."""
+        tables = [f"{title}\n{table}" for title, table in self._tables(top)]
+        return "\n\n".join([*tables, "\n".join(map(printable, self._summary()))])
+
+    def __str__(self) -> str:
+        return self.text()
+
+    def __repr__(self) -> str:
+        return f"<Estimate {self.latency_us:,.1f} us on {printable(self.chip.name)}, {len(self.kernels)} kernels>"
+
+    def _repr_html_(self) -> str:
+        summary = "<br>".join(escape(printable(line)) for line in self._summary())
+        tables = "".join(f"<p><b>{title}</b></p>{table._repr_html_()}" for title, table in self._tables(20))
+        return f"<div><p>{summary}</p>{tables}</div>"
+
+
+def _spell_shapes(kernel: Kernel) -> str:
+    shapes = ["x".join(map(str, shape)) or "1" for shape in kernel.shapes]
+    return "; ".join(shapes if len(shapes) < 5 else [*shapes[:3], f"{len(shapes) - 3} more"])
