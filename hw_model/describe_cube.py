@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from npulab.hw_model.describe_vector import unknown
+from npulab.hw_model.describe_vector import flat_kernel, unknown
 from npulab.hw_model.launch import Launch, logical, named
 from npulab.hw_model.work import Matmul, Stream, VectorKernel
 from npulab.ir import OPS, Node, Value
@@ -47,7 +47,7 @@ def _add(result: Value, addend: Value) -> Launch:
     whole = Stream(result.dtype)
     part = Stream(addend.dtype, share=addend.type.size / result.type.size)
     work = VectorKernel((result.type.size,), (whole, part), (whole,), (("Add", whole),))
-    return Launch("elementwise", work, (result, addend))
+    return Launch("elementwise", work, (result, addend), part="Add")
 
 
 def convolution(node: Node) -> list[Launch]:
@@ -65,4 +65,11 @@ def convolution(node: Node) -> list[Launch]:
         blocked_b=True,
         unfold=max(1.0, groups * m * k / math.prod(image)),
     )
-    return [Launch("convolution", work, (x, w))]
+    # The cube reads and writes blocks, so plain tensors are converted round it. A constant is converted beforehand.
+    before = [_conversion(value) for value in (x, w) if not _is_blocked(value) and value.data is None]
+    after = [] if _is_blocked(node.output) else [_conversion(node.output)]
+    return [*before, Launch("convolution", work, (x, w)), *after]
+
+
+def _conversion(value: Value) -> Launch:
+    return Launch("movement", flat_kernel([value], [value], ["Transpose"]), [value], part="TransData")

@@ -138,7 +138,9 @@ def pooling(node: Node) -> list[Launch]:
     shape = logical(x)
     if "kernel_shape" not in node.attrs:
         shape = math.prod(shape[:2]), math.prod(shape[2:])
-        return [Launch("pooling", _kernel(shape, [(x, shape)], [(node.output, (shape[0], 1))], ["ReduceSum"], [1]), [x])]
+        return [
+            Launch("pooling", _kernel(shape, [(x, shape)], [(node.output, (shape[0], 1))], ["ReduceSum"], [1]), [x])
+        ]
     work = flat_kernel([x], node.outputs)
     window = math.prod(node.attrs["kernel_shape"])
     taps = replace(work.writes[0], share=work.writes[0].share * window)

@@ -110,9 +110,11 @@ class _Walk:
         work, dtype = launch.work, main_dtype(launch.work)
         whole = [value for value, size in zip(launch.reads, work.read_bytes) if value and 2 * size > value.type.nbytes]
         fresh = sum(size for value, size in zip(launch.reads, work.read_bytes) if not self.l2.has_seen(value))
-        self.l2.use((*whole, *node.outputs), fresh + work.written_bytes)
+        self.l2.use((*whole, *(launch.reads if launch.part else node.outputs)), fresh + work.written_bytes)
         shapes = tuple(value.type.static_shape for value in launch.reads if value)
-        return Kernel(prefix + node.name, node.op, launch.kind, dtype, shapes, cost, trust(self.chip, launch.kind, dtype, caveat))
+        name = prefix + node.name + (launch.part and f"/{launch.part}")
+        trusted = trust(self.chip, launch.kind, dtype, caveat)
+        return Kernel(name, launch.part or node.op, launch.kind, dtype, shapes, cost, trusted)
 
     def _control(self, node: Node, prefix: str) -> Iterator[Kernel]:
         """A body counts as often as it runs. Of branches that the data choose between, the dearest counts."""

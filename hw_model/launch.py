@@ -19,6 +19,7 @@ class Launch:
     reads: Sequence[Value | None]  # the value behind each read of the work, so that L2 can be followed
     tiling: Tiling | None = None  # where the graph has fixed it
     caveat: str = ""  # what had to be guessed
+    part: str = ""  # the op of a helper kernel, where a node launches more than its own
     cost: Callable[[Chip], KernelCost] | None = None  # for a kernel whose loop nest is not one of ours
 
 
