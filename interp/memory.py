@@ -14,7 +14,14 @@ import numpy as np
 from npulab.interp.bodies import BODY_RUNNER
 from npulab.interp.layout import to_origin
 from npulab.interp.memory_array import ByteArray, Span
-from npulab.interp.memory_offsets import data_operands, find_offsets, has_plan, is_no_task, needs_memory_mode
+from npulab.interp.memory_offsets import (
+    data_operands,
+    find_offsets,
+    has_plan,
+    is_no_task,
+    needs_memory_mode,
+    weight_offsets,
+)
 from npulab.interp.step import read_constant, run_node, run_steps, running, widen
 from npulab.ir import Array, ExecutionError, Graph, Node, ShapeError, Trait, Value, dims, dtypes, has_trait
 from npulab.ir.inference import with_input_types
@@ -84,8 +91,7 @@ class _Machine:
     def __init__(self, graph: Graph, offsets: Mapping[str, int], wide: bool, strict: bool) -> None:
         self.wide, self.strict = wide, strict
         self.spans = {name: Span(start, start + graph.values[name].type.nbytes) for name, start in offsets.items()}
-        size = max((span.end for span in self.spans.values()), default=0)
-        self.array = ByteArray(size, {graph.values[name].dtype for name in offsets}, wide)
+        self.array = ByteArray(self.spans.values(), {graph.values[name].dtype for name in offsets}, wide)
         # When each value was complete: a later write to its bytes destroys it.
         self.born: dict[str, int] = {}
         # For an alias, the values whose bytes it stands for.
@@ -93,6 +99,20 @@ class _Machine:
         self.outside: dict[str, Array] = {}
         self.last_readers: dict[str, Node | None] = {v.name: node for node in graph.nodes for v in node.operands}
         self.last_readers.update((value.name, None) for value in graph.outputs)
+        self._check_weights(graph)
+
+    def _check_weights(self, graph: Graph) -> None:
+        """A weight is live in every run, so nothing may ever share its bytes."""
+        weights = {name: Span(at, at + graph.values[name].type.nbytes) for name, at in weight_offsets(graph).items()}
+        furthest: dict[bool, tuple[Span, str]] = {}  # of the weights so far, and of the others, the one that ends last
+        for span, name in sorted((span, name) for name, span in (self.spans | weights).items()):
+            is_weight = name in weights
+            for other_is_weight, (other_span, other) in furthest.items():
+                if (is_weight or other_is_weight) and span.overlaps(other_span) and self.strict:
+                    reason = f"{name!r} at {span} overlaps {other!r} at {other_span}, and a weight is always live"
+                    raise MemoryFault(reason, graph.producers.get(other if is_weight else name), (name, other))
+            if is_weight not in furthest or span.end > furthest[is_weight][0].end:
+                furthest[is_weight] = span, name
 
     def run(self, node: Node) -> tuple[list[Array | None], Sequence[Array]]:
         needs_bytes = not has_trait(node, Trait.SHAPE_ONLY)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -35,11 +35,17 @@ class ByteArray:
     So every device byte gets the same number of host bytes, and whatever overlaps there overlaps here.
     """
 
-    def __init__(self, size: int, stored: Iterable[DType], wide: bool) -> None:
+    def __init__(self, used: Collection[Span], stored: Iterable[DType], wide: bool) -> None:
+        size = max((span.end for span in used), default=0)
         self._held = {dtype: dtypes.widened(dtype) if wide else dtype for dtype in stored}
         self._scale = max((self._scale_for(dtype) for dtype in self._held), default=1)
         check_tensor_bytes(size * self._scale, "the memory plan")
-        self._bytes = np.full(size * self._scale, POISON, np.uint8)
+        self._bytes = np.empty(size * self._scale, np.uint8)
+        # Bytes that no value covers are never read, and take no real memory while they are left alone.
+        poisoned = 0
+        for span in sorted(used):
+            self._bytes[max(span.start, poisoned) * self._scale : span.end * self._scale] = POISON
+            poisoned = max(poisoned, span.end)
         self._spans = [Span(0, size)]
         self.time = 0
 

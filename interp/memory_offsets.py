@@ -9,14 +9,12 @@ from collections.abc import Iterator, Mapping
 from npulab.ir import Graph, InputError, Node, Trait, Value, dtypes, has_trait, marks
 from npulab.ir.ops.cann import CONCATS
 
-# The mark of a planned graph: the size of its byte array.
-MEMORY_BYTES = "memory_bytes"
 _GAP = 512  # poison between the blocks that are placed here
 
 
 def has_plan(graph: Graph) -> bool:
     """Whether the graph records where its values lie."""
-    return MEMORY_BYTES in graph.marks or any(marks.OFFSET in value.marks for value in graph.values.values())
+    return any(marks.OFFSET in value.marks for value in graph.values.values())
 
 
 def needs_memory_mode(graph: Graph) -> bool:
@@ -72,12 +70,19 @@ def find_offsets(graph: Graph, spare: Mapping[str, int] | None) -> dict[str, int
     recorded = with_aliases(dict(offsets))
     top = max(0, min(recorded.values(), default=0))  # they move only if an alias would fall below the array
     stack(recorded)
+    top = max([top, *(start + graph.values[name].type.nbytes for name, start in weight_offsets(graph).items())])
     stack(with_aliases({name: offset for name, offset in spare.items() if name in values and name not in offsets}))
     for node in filter(is_no_task, graph.nodes):
         for value in (*node.outputs, *data_operands(node)):
             if value.name in values and value.name not in offsets:
                 stack(with_aliases({value.name: 0}))
     return offsets
+
+
+def weight_offsets(graph: Graph) -> dict[str, int]:
+    """Where the plan puts constants. Memory mode does not copy them there, but lets nothing else have those bytes."""
+    placed = (value for value in graph.constants.values() if marks.OFFSET in value.marks and takes_bytes(value))
+    return {value.name: _read_offset(value) for value in placed}
 
 
 def _placeable(graph: Graph) -> dict[str, Value]:

@@ -11,7 +11,7 @@ from npulab.interp.feeds import read_feeds
 from npulab.interp.jit import run_jit
 from npulab.interp.memory import run_memory
 from npulab.interp.step import require_kernels, run_steps
-from npulab.ir import Array, Graph, InputError
+from npulab.ir import Array, Graph, InputError, verify
 
 MODES = ("step", "jit", "memory")
 
@@ -30,8 +30,7 @@ def run(
     `wide` computes every float in float64. `keep` names inner values to give as well, in step mode.
     Memory mode raises MemoryFault for a wrong plan; with `strict=False` it gives the wrong numbers instead.
     """
-    if not isinstance(graph, Graph):
-        raise InputError(f"run takes a graph, not a {type(graph).__name__}; open files with npulab.load")
+    verify(graph)
     if mode not in MODES:
         raise InputError(f"the mode must be one of {', '.join(MODES)}, not {mode!r}")
     if keep and mode != "step":

@@ -1,0 +1,49 @@
+"""Records the memory plan in the graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from npulab import hw_model
+from npulab.ir import Graph, Value
+from npulab.ir.inference import map_values
+from npulab.ir.marks import OFFSET
+from npulab.ir.text import spell_bytes
+from npulab.passes.base import Context, Pass
+from npulab.passes.device.copy_conflicts import copy_conflicts
+from npulab.passes.device.fix_shapes import FixShapes
+
+
+@dataclass(frozen=True)
+class PlanMemory(Pass):
+    """Give every value its byte offset in global memory. A pass that changes the graph afterwards voids the plan."""
+
+    name = "plan-memory"
+    exact = True
+
+    # Whether an elementwise result may take the bytes of an operand that is not needed again.
+    in_place: bool = True
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        if graph.level == "graph":
+            graph = FixShapes().run(graph, context)
+        # Passes since the groups were made may have brought conflicts back, as by merging two equal pieces.
+        graph = copy_conflicts(graph, context)
+        plan = hw_model.plan_memory(graph, in_place=self.in_place)
+        sizes = map(spell_bytes, (plan.peak_bytes, plan.lower_bound, plan.weight_bytes))
+        context.note("activations take {} (lower bound {}), and weights {}".format(*sizes))
+        return _recorded(graph, plan)
+
+
+def _recorded(graph: Graph, plan: hw_model.MemoryPlan) -> Graph:
+    def placed(value: Value) -> Value:
+        marks = {key: item for key, item in value.marks.items() if key != OFFSET}
+        if value.type.is_static:
+            marks[OFFSET] = plan.offsets[value.name]
+        return value if marks == value.marks else replace(value, marks=marks)
+
+    nodes = []
+    for node in graph.nodes:
+        bodies = {name: _recorded(node.attrs[name], inner) for name, inner in plan.inner.get(node.name, {}).items()}
+        nodes.append(replace(node, attrs={**node.attrs, **bodies}) if bodies else node)
+    return map_values(replace(graph, nodes=tuple(nodes)), placed)
