@@ -1,4 +1,4 @@
-"""Kernels of the activations that take attributes."""
+"""Kernels of the activations that take attributes, and of Dropout."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from npulab.interp.kernel import Call, Function, Tensor, kernel
-from npulab.ir import dtypes
+from npulab.ir import Array, UnsupportedError, dtypes
 
 
 def _elu(x: Tensor, alpha: float, width: float = 1) -> Tensor:
@@ -46,3 +47,10 @@ ACTIVATIONS: dict[str, Function] = {
 @kernel(*ACTIVATIONS, runs="flat")
 def activation(call: Call, *operands: Tensor) -> Tensor:
     return ACTIVATIONS[call.op](*operands, **call.attrs)
+
+
+@kernel("Dropout", runs="host")
+def dropout(call: Call, x: Tensor, ratio: Array | None = None, training: Array | None = None) -> Tensor:
+    if training is not None and training.any() and (ratio is None or ratio.any()):
+        raise UnsupportedError("Dropout in training mode, which is random")
+    return x, np.broadcast_to(True, x.shape)

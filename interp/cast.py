@@ -33,6 +33,9 @@ def _truncated(x: Tensor, dtype: DType) -> Tensor:
     """ONNX leaves a float that does not fit undefined. This gives what onnxruntime gives on x86, on any device."""
     xp = namespace(x)
     x = x if x.dtype == dtypes.FLOAT64 else x.astype(np.float32)
+    if dtypes.BITS[dtype] < 8:  # ONNX's own tests want 0 here
+        fits = (x > dtypes.info(dtype).min - 1) & (x < dtypes.info(dtype).max + 1)
+        return xp.where(fits, x, 0).astype(np.int8).astype(dtype)
     if dtype == np.uint64:
         high = (x >= 2.0**63) & (x < 2.0**64)
         return xp.where(high, xp.where(high, x, 0).astype(dtype), _truncated(x, dtypes.INT64).astype(dtype))

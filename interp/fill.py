@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from npulab.interp.kernel import Call, as_dtype, computed_dtype, kernel
+from npulab.interp.kernel import Call, Tensor, as_dtype, computed_dtype, kernel
 from npulab.ir import Array
 
 
@@ -19,3 +19,8 @@ def range_(call: Call, start: Array, limit: Array, delta: Array) -> Array:
     dtype = computed_dtype(call.dtype)
     result: Array = start.astype(dtype).ravel() + np.arange(*call.shape).astype(dtype) * delta.astype(dtype).ravel()
     return result
+
+
+@kernel("EyeLike", runs="host")
+def eye_like(call: Call, x: Tensor) -> Array:
+    return np.eye(call.shape[0], call.shape[1], call["k"], bool)

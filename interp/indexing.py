@@ -6,7 +6,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from npulab.interp.kernel import Call, Tensor, apply, as_dtype, computed_dtype, kernel, namespace
 from npulab.interp.movement import require_in_range
@@ -46,7 +45,10 @@ def _written(x: Tensor, places: Places, updates: Tensor, reduction: str = "none"
         return jnp.asarray(x).at[places].set(updates)
     x, updates = (jnp.asarray(as_dtype(each, computed_dtype(each.dtype))) for each in (x, updates))
     if reduction == "mean":
-        return lax.div(x.at[places].add(updates), jnp.ones_like(x).at[places].add(1))
+        if x.dtype in dtypes.INTEGERS:  # the sum and the count must not wrap
+            x = x.astype(np.uint64 if x.dtype == np.uint64 else np.int64)
+        totals, counts = x.at[places].add(updates), jnp.ones_like(x).at[places].add(1)
+        return totals // counts if x.dtype in dtypes.INTEGERS else totals / counts
     if x.dtype == dtypes.BOOL:
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
     return getattr(x.at[places], "multiply" if reduction == "mul" else reduction)(updates)

@@ -61,11 +61,12 @@ def position_of_extreme(call: Call, x: Tensor) -> Tensor:
     return position.reshape(call.shape)
 
 
-@kernel("CumSum")
-def cumsum(call: Call, x: Tensor, axis: Array) -> Tensor:
+@kernel("CumSum", "CumProd")
+def cumulative(call: Call, x: Tensor, axis: Array) -> Tensor:
+    accumulate, neutral = (jnp.cumsum, 0) if call.op == "CumSum" else (jnp.cumprod, 1)
     rows = jnp.moveaxis(x, axis.item(), -1)
     rows = jnp.flip(rows, -1) if call["reverse"] else rows
     if call["exclusive"]:
-        rows = jnp.concatenate([jnp.zeros_like(rows[..., :1]), rows[..., :-1]], -1)
-    sums = jnp.cumsum(rows, -1, x.dtype)
-    return jnp.moveaxis(jnp.flip(sums, -1) if call["reverse"] else sums, -1, axis.item())
+        rows = jnp.concatenate([jnp.full_like(rows[..., :1], neutral), rows[..., :-1]], -1)
+    totals = accumulate(rows, -1, x.dtype)
+    return jnp.moveaxis(jnp.flip(totals, -1) if call["reverse"] else totals, -1, axis.item())

@@ -1,11 +1,11 @@
-"""Activations that take attributes. Each default is ONNX's, which is rounded to float32."""
+"""Activations that take attributes, and Dropout. Each default is ONNX's, which is rounded to float32."""
 
 from __future__ import annotations
 
-from npulab.ir.dtypes import FLOATS, NUMBERS
+from npulab.ir.dtypes import BOOL, FLOATS, NUMBERS
 from npulab.ir.graph import Value
 from npulab.ir.ops.definition import Trait, define
-from npulab.ir.ops.rules import common_dtype, like, require, require_choice, require_stretches
+from npulab.ir.ops.rules import common_dtype, like, require, require_choice, require_scalar, require_stretches
 from npulab.ir.types import TensorType
 
 MAP = Trait.ELEMENTWISE
@@ -58,3 +58,11 @@ def hard_sigmoid(x: Value, *, alpha: float = 0.20000000298023224, beta: float = 
 @define("Shrink", MAP | Trait.DISCONTINUOUS)
 def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> TensorType:
     return like(x, common_dtype(x, among=NUMBERS))
+
+
+@define("Dropout", static=["ratio", "training_mode"])
+def dropout(
+    x: Value, ratio: Value | None = None, training_mode: Value | None = None, *, seed: int | None = None
+) -> list[TensorType]:
+    require_scalar(ratio, training_mode)
+    return [_activated(x), like(x, BOOL)]

@@ -8,10 +8,10 @@ import numpy as np
 
 from npulab.ir import dims
 from npulab.ir.dims import Dim
-from npulab.ir.dtypes import FLOAT32, INTEGERS, NUMBERS, Array
+from npulab.ir.dtypes import FLOAT32, FLOAT64, INTEGERS, NUMBERS, Array, DType
 from npulab.ir.graph import Value
 from npulab.ir.ops.definition import Trait, define
-from npulab.ir.ops.rules import carrying, common_dtype, require, size_list
+from npulab.ir.ops.rules import carrying, common_dtype, require, require_same, require_scalar, size_list
 from npulab.ir.types import MAX_CARRIED, TensorType
 
 
@@ -27,7 +27,7 @@ def constant_of_shape(shape: Value, *, value: Array | None = None) -> TensorType
 @define("Range", Trait.FILL, static=["start", "limit", "delta"])
 def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> TensorType:
     dtype = common_dtype(start, limit, delta, among=NUMBERS)
-    require(all(not v.type.is_static or v.type.size == 1 for v in (start, limit, delta)), "it takes scalars")
+    require_scalar(start, limit, delta)
     first, last, step = (value.elements[0] if value.elements else None for value in (start, limit, delta))
     require(step != 0, "delta is 0")
     count: Dim
@@ -38,6 +38,14 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
         if isinstance(count, int) and count <= MAX_CARRIED:
             return carrying(dtype, (count,), [first + index * step for index in range(count)])
     else:
-        require(math.isfinite((last - first) / step), "the bounds are not finite")
-        count = max(math.ceil((last - first) / step), 0)
+        with np.errstate(over="ignore"):  # onnxruntime rounds the span, but not the quotient
+            steps = float(last - first if dtype == FLOAT64 else np.float32(last - first)) / step
+        require(math.isfinite(steps), "the bounds are not finite")
+        count = max(math.ceil(steps), 0)
     return TensorType(dtype, (count,))
+
+
+@define("EyeLike", Trait.FILL | Trait.SHAPE_ONLY)
+def eye_like(x: Value, *, dtype: DType | None = None, k: int = 0) -> TensorType:
+    require_same(x, (None, None))
+    return TensorType(x.dtype if dtype is None else dtype, x.shape or (None, None))

@@ -64,7 +64,8 @@ for _name in ("ArgMax", "ArgMin"):
 
 
 @define("CumSum", Trait.REDUCTION, static=["axis"])
-def cumsum(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> TensorType:
+@define("CumProd", Trait.REDUCTION, static=["axis"])
+def cumulative(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> TensorType:
     require(axis.dtype in INDICES and not conflict(dims.product(axis.shape or ()), 1), "the axis must be one integer")
     if x.shape is not None and (chosen := int_list(axis)):
         normal_axis(chosen[0], len(x.shape))
