@@ -10,6 +10,7 @@ from npulab.frontends.onnx.draft import Draft, known_numbers
 from npulab.frontends.onnx.schemas import NEWEST
 from npulab.frontends.onnx.upgrade import GRID_MODES, MOVED
 from npulab.ir import OPS, Value, dims, dtypes
+from npulab.ir.ops.cann import joint_axis
 
 Downgrade = Callable[[Draft], None]
 
@@ -93,6 +94,22 @@ def _broadcast_to(node: Draft) -> None:
         return node.become("Expand", node.x, node.constant("shape", np.abs(sizes)))
     listed = shape if shape.rank == 1 else node.helper("Reshape", shape, node.constant("flat", [-1]))
     node.become("Expand", node.x, node.helper("Abs", as_int64(node, listed)))
+
+
+@_always("TensorMove")
+def _tensor_move(node: Draft) -> None:
+    node.become("Identity", node.x)
+
+
+@_always("PhonyConcat")
+def _phony_concat(node: Draft) -> None:
+    node.become("Concat", *node.inputs, axis=joint_axis(node.attrs))
+
+
+@_always("PhonySplit")
+def _phony_split(node: Draft) -> None:
+    node.become("Split", node.x, axis=joint_axis(node.attrs), num_outputs=len(node.outputs))
+    _split(node)
 
 
 @_before(13, "Softmax", "LogSoftmax", "Hardmax")

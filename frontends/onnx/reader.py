@@ -228,6 +228,8 @@ def _check_call(schema: Schema, node: Draft, attributes: Mapping[str, AttributeP
         raise ShapeError("input 0 (X) is missing")
     if len(node.inputs) > schema.source.max_input:
         raise ShapeError(f"it takes at most {schema.source.max_input} inputs in opset {node.opset}")
+    if absent := schema.required - attributes.keys():
+        raise ShapeError(f"the attribute {min(absent)!r} is missing")
     for name, attribute in attributes.items():
         if name not in schema.kinds:
             raise ShapeError(f"it has no attribute {name!r} in opset {node.opset}")

@@ -34,6 +34,7 @@ class Schema:
     outputs: tuple[Port, ...]
     kinds: Mapping[str, Any]
     defaults: Mapping[str, Any]
+    required: frozenset[str]
 
 
 @lru_cache(maxsize=8192)
@@ -49,6 +50,7 @@ def schema_of(op: str, opset: int, domain: str = "") -> Schema | None:
         tuple(map(_port, source.outputs)),
         {name: int(attribute.type) for name, attribute in source.attributes.items()},
         {name: plain(each.default_value) for name, each in source.attributes.items() if each.default_value.type},
+        frozenset(name for name, each in source.attributes.items() if each.required),
     )
 
 

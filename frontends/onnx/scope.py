@@ -33,12 +33,14 @@ class _Reserved(Names):
 class Body(Emitter):
     """One IR graph in the making. What it reads from the graphs around it becomes further inputs."""
 
-    def __init__(self, graph: GraphProto, blurred: bool = False) -> None:
+    def __init__(self, graph: GraphProto, blurred: bool = False, careful: bool = False) -> None:
         super().__init__()
         self.value_names = _Reserved(defined_names(graph))
         self.node_names = _Reserved(node.name for node in graph.node)
         # Whether captured values lose their shapes, for a body that does not fit the ones that they have.
         self.blurred = blurred
+        # Inside such a second attempt there is no third, which would double the work at each depth.
+        self.careful = careful
         self.captures: dict[Value, Value] = {}
         self._copies: dict[Value, Value] = {}
 

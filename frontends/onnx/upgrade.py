@@ -8,7 +8,7 @@ import numpy as np
 
 from npulab.frontends.onnx.draft import Draft, known_numbers
 from npulab.frontends.onnx.schemas import NEWEST
-from npulab.ir import ShapeError, UnsupportedError, Value, dtypes
+from npulab.ir import UnsupportedError, Value, dtypes
 from npulab.ir.ops.rules import normal_axis
 
 Upgrade = Callable[[Draft], None]
@@ -143,8 +143,6 @@ def _batch_norm(node: Draft) -> None:
 @_before(21, "GroupNormalization")
 def _group_norm(node: Draft) -> None:
     """Scale and bias had an entry for each group, not for each channel."""
-    if "num_groups" not in node.attrs:
-        raise ShapeError("the attribute 'num_groups' is missing")
     channels = node.helper("Shape", node.x, start=1, end=2)
     repeats = node.helper("Div", channels, node.constant("groups", [node.attrs["num_groups"]]))
     for index in (1, 2):

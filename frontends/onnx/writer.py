@@ -159,6 +159,8 @@ def _spelled(node: Node, opset: int, emitter: Emitter) -> Iterator[_Spelled]:
         raise TooOld("")
     while draft.inputs and draft.inputs[-1] is None and len(draft.inputs) > schema.source.min_input:
         draft.inputs.pop()
+    if draft.op == "Loop":
+        draft.put(1, draft.input(1))
     _widen_lists(draft, schema)
     _check_ports(draft, node.outputs, schema)
     draft.attrs = dict(_needed_attributes(draft, node, schema))

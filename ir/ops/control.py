@@ -1,0 +1,291 @@
+"""If, Loop and Scan. Their bodies are closed: what ONNX captures by name comes as the last operands.
+
+A body's last inputs stand for those operands, in order. Both branches of an If take them all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from npulab.ir import dims
+from npulab.ir.dims import Dim
+from npulab.ir.dtypes import BOOL, INT64, DType
+from npulab.ir.errors import ShapeError
+from npulab.ir.graph import Graph, Node, Value
+from npulab.ir.ops.definition import OPS, Ints, Trait, define, has_trait
+from npulab.ir.ops.rules import conflict, normal_axis, require, same_dim
+from npulab.ir.types import TensorType
+
+BRANCHES = ("then_branch", "else_branch")
+_TYPINGS_A_BODY = 16
+
+
+class Typed(NamedTuple):
+    """A node's bodies as inferred from its operands, and the types of its results."""
+
+    bodies: dict[str, Graph]
+    results: list[TensorType]
+
+
+@define("If", Trait.CONTROL, outputs=None)
+def if_(condition: Value, *captures: Value, then_branch: Graph, else_branch: Graph) -> list[TensorType]:
+    return _typed_if(condition, *captures, then_branch=then_branch, else_branch=else_branch).results
+
+
+@define("Loop", Trait.CONTROL, outputs=None)
+def loop(
+    trips: Value | None = None, condition: Value | None = None, *values: Value, body: Graph, num_captures: int = 0
+) -> list[TensorType]:
+    """The body takes (index, condition, *carried, *captures) and gives (condition, *carried, *stacked)."""
+    return _typed_loop(trips, condition, *values, body=body, num_captures=num_captures).results
+
+
+@define("Scan", Trait.CONTROL, outputs=None)
+def scan(
+    *values: Value,
+    body: Graph,
+    num_scan_inputs: int,
+    scan_input_axes: Ints | None = None,
+    scan_input_directions: Ints | None = None,
+    scan_output_axes: Ints | None = None,
+    scan_output_directions: Ints | None = None,
+    num_captures: int = 0,
+) -> list[TensorType]:
+    """The body takes (*carried, *slices, *captures) and gives (*carried, *stacked)."""
+    attrs = {
+        "body": body,
+        "num_scan_inputs": num_scan_inputs,
+        "scan_input_axes": scan_input_axes,
+        "scan_input_directions": scan_input_directions,
+        "scan_output_axes": scan_output_axes,
+        "scan_output_directions": scan_output_directions,
+        "num_captures": num_captures,
+    }
+    return _typed_scan(*values, **attrs).results
+
+
+def with_typed_bodies(node: Node) -> Node:
+    """The node with its bodies inferred again from its operands, as after their shapes were bound."""
+    if node.op not in _TYPINGS:
+        return node
+    bodies = _TYPINGS[node.op](*node.inputs, **node.attrs).bodies
+    return node if bodies == node.subgraphs else replace(node, attrs={**node.attrs, **bodies})
+
+
+def decided(condition: Value) -> bool | None:
+    """The value of a condition, if inference knows it."""
+    return bool(condition.elements[0]) if condition.elements and condition.elements[0] is not None else None
+
+
+def either(a: TensorType, b: TensorType) -> TensorType:
+    """What holds for a tensor that may have either type."""
+    require(a.dtype == b.dtype, f"a result is {a.dtype.name} one way and {b.dtype.name} the other")
+    if a.shape is None or b.shape is None or a.rank != b.rank:
+        return TensorType(a.dtype, None)
+    return TensorType(a.dtype, [x if x == y else None for x, y in zip(a.shape, b.shape)])
+
+
+def settled(start: Sequence[Value], make_body: Callable[[list[TensorType]], Graph], skip: int) -> Graph:
+    """A body for carried types that hold in every round. Its carried results follow the first `skip`."""
+    carried = [TensorType(value.dtype, value.shape) for value in start]
+    while True:
+        body = make_body(carried)
+        require(len(body.outputs) >= skip + len(carried), f"its body must give {skip + len(carried)} results or more")
+        wider = [either(old, new.type) for old, new in zip(carried, body.outputs[skip:])]
+        if wider == carried:
+            return body
+        carried = wider
+
+
+def loop_counters(body_shapes: Sequence[dims.Shape | None]) -> list[TensorType]:
+    """The types of a Loop body's index and condition: scalars, unless the body wants lists of one."""
+    index, condition = ((1,) * len(shape or ()) for shape in body_shapes)
+    return [TensorType(INT64, index), TensorType(BOOL, condition, elements=[True])]
+
+
+def slice_types(sequences: Sequence[Value], axes: Ints | None) -> list[TensorType]:
+    """The type of one round's slice of each sequence that a Scan walks."""
+    types = []
+    for value, axis in zip(sequences, listed(axes, len(sequences))):
+        shape = None if value.shape is None else list(value.shape)
+        if shape is not None:
+            del shape[normal_axis(axis, len(shape))]
+        types.append(TensorType(value.dtype, shape))
+    return types
+
+
+def listed(entries: Ints | None, count: int) -> Ints:
+    require(not entries or len(entries) == count, f"{list(entries or ())} must have {count} entries")
+    return entries or (0,) * count
+
+
+def runs_every_trip(condition: Value | None, body: Graph) -> bool:
+    return (condition is None or decided(condition) is True) and decided(body.outputs[0]) is True
+
+
+def static_operands(node: Node) -> frozenset[int]:
+    """The positions of the operands that must be known before the node can be traced.
+
+    Where shapes change from round to round that is all of them, and the node then runs step by step.
+    """
+    if node not in _STATIC:
+        _STATIC[node] = frozenset(index for index in _static_operands(node) if node.inputs[index] is not None)
+    return _STATIC[node]
+
+
+_STATIC: WeakKeyDictionary[Node, frozenset[int]] = WeakKeyDictionary()
+
+
+def _static_operands(node: Node) -> set[int]:
+    if node.op == "If":
+        branches = [node.attrs[name] for name in BRANCHES]
+        results = zip(*(branch.outputs for branch in branches))
+        same = all(a.shape is not None and None not in a.shape and a.shape == b.shape for a, b in results)
+        positions = {index + 1 for branch in branches for index in _shaping_positions(branch)}
+        return positions if same and decided(node.operands[0]) is None else positions | {0}
+    body, everything = node.attrs["body"], set(range(len(node.inputs)))
+    is_loop = node.op == "Loop"
+    first_capture = len(body.inputs) - node.attrs["num_captures"]
+    carried = range(2, first_capture) if is_loop else range(first_capture - node.attrs["num_scan_inputs"])
+    grows = any(value and value.shape != body.inputs[i].shape for i, value in enumerate(node.inputs) if i in carried)
+    positions = _shaping_positions(body)
+    if grows or any(index < first_capture for index in positions):
+        return everything
+    if not is_loop:
+        return positions
+    trips, condition = (*node.inputs, None, None)[:2]
+    if len(node.outputs) > len(carried):
+        counted = trips is not None and decided(body.outputs[0]) is True
+        return positions | ({0, 1} & everything) if counted else everything
+    # A count that is known anyway gives a loop that JAX can differentiate.
+    known = trips is not None and trips.elements and runs_every_trip(condition, body)
+    return positions | ({0, 1} & everything) if known else positions
+
+
+def _shaping_positions(body: Graph) -> set[int]:
+    needed: set[str] = set()
+    for node in reversed(body.nodes):
+        if not has_trait(node, Trait.SHAPE_ONLY) and any(value.name in needed for value in node.outputs):
+            needed.update(value.name for value in node.operands)
+        static = static_operands(node) if node.op in _TYPINGS else OPS[node.op].static if node.op in OPS else ()
+        needed.update(value.name for index, value in enumerate(node.inputs) if value and index in static)
+    return {index for index, value in enumerate(body.inputs) if value.name in needed}
+
+
+def _typed_if(condition: Value, *captures: Value, **branches: Graph) -> Typed:
+    _require_single(condition, BOOL, "the condition")
+    counts = [len(branches[name].outputs) for name in BRANCHES]
+    require(counts[0] == counts[1], f"its branches give {counts[0]} and {counts[1]} results")
+    types = [value.type for value in _present(captures)]
+    known = decided(condition)
+    possible, failure = {}, None
+    for name in BRANCHES if known is None else [BRANCHES[not known]]:
+        # A branch that does not fit these shapes is fine, as long as it is not taken.
+        try:
+            possible[name] = retyped(branches[name], types)
+        except ShapeError as error:
+            failure = error
+    if failure and not possible:
+        raise failure
+    first, *others = ([value.type for value in branch.outputs] for branch in possible.values())
+    return Typed({**branches, **possible}, list(map(either, first, *others)) if others else first)
+
+
+def _typed_loop(
+    trips: Value | None = None, condition: Value | None = None, *values: Value, body: Graph, num_captures: int
+) -> Typed:
+    _require_single(trips, INT64, "the trip count")
+    _require_single(condition, BOOL, "the condition")
+    require(0 <= num_captures <= len(values), f"it cannot have {num_captures} captures")
+    require(len(body.inputs) == 2 + len(values), f"its body must take {2 + len(values)} inputs")
+    start = _present(values)[: len(values) - num_captures]
+    captured = [value.type for value in values[len(start) :]]
+    counters = loop_counters([value.shape for value in body.inputs[:2]])
+    typed = settled(start, lambda carried: retyped(body, [*counters, *carried, *captured]), 1)
+    _require_single(typed.outputs[0], BOOL, "its body's first result")
+    count = trips.elements[0] if trips and trips.elements and runs_every_trip(condition, typed) else None
+    count = dims.known(dims.maximum, count, 0)
+    stacked = [_stacked(value, count, 0) for value in typed.outputs[1 + len(start) :]]
+    return Typed({"body": typed}, [*(value.type for value in typed.inputs[2 : 2 + len(start)]), *stacked])
+
+
+def _typed_scan(*values: Value, **attrs: Any) -> Typed:
+    body, walked = attrs["body"], attrs["num_scan_inputs"]
+    end = len(values) - attrs["num_captures"]
+    require(0 < walked <= end <= len(values), f"it cannot scan {walked} of {end} inputs")
+    start, sequences = _present(values)[: end - walked], values[end - walked : end]
+    others = [*slice_types(sequences, attrs["scan_input_axes"]), *(value.type for value in values[end:])]
+    typed = settled(start, lambda carried: retyped(body, [*carried, *others]), 0)
+    count: Dim = None
+    for value, axis in zip(sequences, listed(attrs["scan_input_axes"], walked)):
+        count = same_dim(count, value.shape[axis] if value.shape else None, "its sequences differ in length")
+    results = typed.outputs[len(start) :]
+    listed(attrs["scan_input_directions"], walked)
+    listed(attrs["scan_output_directions"], len(results))
+    axes = listed(attrs["scan_output_axes"], len(results))
+    stacked = [_stacked(value, count, axis) for value, axis in zip(results, axes)]
+    return Typed({"body": typed}, [*(value.type for value in typed.inputs[: len(start)]), *stacked])
+
+
+_TYPINGS: Mapping[str, Callable[..., Typed]] = {"If": _typed_if, "Loop": _typed_loop, "Scan": _typed_scan}
+_RETYPED: WeakKeyDictionary[Graph, dict[object, Graph]] = WeakKeyDictionary()
+
+
+def retyped(body: Graph, types: Sequence[TensorType]) -> Graph:
+    """The body inferred afresh. Nothing of its old types is kept, since the new ones may be the wider."""
+    require(len(body.inputs) == len(types), f"its body takes {len(body.inputs)} inputs, but is given {len(types)}")
+    for value, given in zip(body.inputs, types):
+        if not given.agrees_with(value.type.origin or value.type):
+            raise ShapeError(f"its body takes {value!r}, but is given {given}")
+    key = _facts(types)
+    if key == _facts([value.type for value in body.inputs]) or any(v.type.origin for v in body.values.values()):
+        return body
+    remembered = _RETYPED.setdefault(body, {})
+    if key not in remembered:
+        if len(remembered) >= _TYPINGS_A_BODY:
+            remembered.clear()
+        remembered[key] = _inferred(body, types)
+    return remembered[key]
+
+
+def _inferred(body: Graph, types: Sequence[TensorType]) -> Graph:
+    current = {value.name: replace(value, type=new) for value, new in zip(body.inputs, types)}
+    nodes = []
+    for node in body.nodes:
+        node = replace(node, inputs=tuple(value and current.get(value.name, value) for value in node.inputs))
+        if node.op in OPS:
+            try:
+                node = with_typed_bodies(node)
+                results = OPS[node.op].result_types(node.inputs, node.attrs)
+            except ShapeError as error:
+                raise ShapeError(f"in its body, {node!r}: {error}") from None
+            node = replace(node, outputs=tuple(replace(old, type=new) for old, new in zip(node.outputs, results)))
+        current.update((value.name, value) for value in node.outputs)
+        nodes.append(node)
+    inputs, outputs = ([current.get(value.name, value) for value in side] for side in (body.inputs, body.outputs))
+    return replace(body, inputs=tuple(inputs), nodes=tuple(nodes), outputs=tuple(outputs))
+
+
+def _facts(types: Sequence[TensorType]) -> object:
+    # As text, since 0.0 and -0.0 compare equal.
+    return tuple((each, repr(each.elements)) for each in types)
+
+
+def _stacked(value: Value, count: Dim, axis: int) -> TensorType:
+    if value.shape is None:
+        return TensorType(value.dtype, None)
+    axis = normal_axis(axis, len(value.shape) + 1)
+    return TensorType(value.dtype, (*value.shape[:axis], count, *value.shape[axis:]))
+
+
+def _present(values: Sequence[Value]) -> Sequence[Value]:
+    require(all(value is not None for value in values), "an input is missing")
+    return values
+
+
+def _require_single(value: Value | None, dtype: DType, role: str) -> None:
+    if value and (value.dtype != dtype or conflict(dims.product(value.shape or ()), 1)):
+        raise ShapeError(f"{role} must be one {dtype.name}, not {value.type}")
