@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,18 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from npulab.interp.bodies import BODY_RUNNER
 from npulab.interp.jit import stage
 from npulab.interp.kernel import Call, Tensor, kernel
-from npulab.interp.step import run_steps
 from npulab.ir import Array, ExecutionError, Graph, TensorType
 from npulab.ir.limits import check_tensor_bytes
 from npulab.ir.ops.control import BRANCHES, decided, listed
 
 # Step mode takes a loop that goes on longer for one that never ends.
 MAX_TRIPS = 100_000
-
-# Memory mode puts its own runner here, so that bodies run at their planned offsets too.
-BODY_RUNNER: ContextVar[Callable[..., dict[str, Array]]] = ContextVar("body_runner", default=run_steps)
 
 
 def _run(call: Call, body: Graph, operands: Sequence[Array]) -> list[Array]:

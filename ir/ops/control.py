@@ -19,6 +19,7 @@ from npulab.ir.ops.definition import OPS, Ints, Trait, define, has_trait
 from npulab.ir.ops.rules import conflict, normal_axis, require, same_dim
 from npulab.ir.types import TensorType
 
+CONTROL_OPS = ("If", "Loop", "Scan")
 BRANCHES = ("then_branch", "else_branch")
 _TYPINGS_A_BODY = 16
 
@@ -69,7 +70,7 @@ def scan(
 
 def with_typed_bodies(node: Node) -> Node:
     """The node with its bodies inferred again from its operands, as after their shapes were bound."""
-    if node.op not in _TYPINGS:
+    if node.op not in CONTROL_OPS:
         return node
     bodies = _TYPINGS[node.op](*node.inputs, **node.attrs).bodies
     return node if bodies == node.subgraphs else replace(node, attrs={**node.attrs, **bodies})
@@ -170,7 +171,7 @@ def _shaping_positions(body: Graph) -> set[int]:
     for node in reversed(body.nodes):
         if not has_trait(node, Trait.SHAPE_ONLY) and any(value.name in needed for value in node.outputs):
             needed.update(value.name for value in node.operands)
-        static = static_operands(node) if node.op in _TYPINGS else OPS[node.op].static if node.op in OPS else ()
+        static = static_operands(node) if node.op in CONTROL_OPS else OPS[node.op].static if node.op in OPS else ()
         needed.update(value.name for index, value in enumerate(node.inputs) if value and index in static)
     return {index for index, value in enumerate(body.inputs) if value.name in needed}
 
