@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, TypeAlias
+from itertools import count
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from npulab.ir import OPS, Emitter, Graph, GraphError, Node, TensorType, Trait, Value, has_trait
 from npulab.ir.builder import name_outputs
@@ -14,7 +15,9 @@ from npulab.passes.base import Context, Pass
 
 Replacement: TypeAlias = Value | Sequence[Value] | Node | None
 Rule: TypeAlias = Callable[[Node, "Rewriter"], Replacement]
+Finding = TypeVar("Finding")
 _MAX_SWEEPS = 64
+_MAX_GROWTH = 64
 
 
 class Rewriter(Emitter):
@@ -30,19 +33,33 @@ class Rewriter(Emitter):
         self._kept: dict[str, Node] = {}
         self._makers: dict[str, Node] = {}
         self._current: dict[str, Value] = {}
+        self._findings: dict[object, Any] = {}
+        self._pinned = set(graph.pinned)
+        self._inputs = {value.name for value in graph.inputs}
+        self._outputs = {value.name for value in graph.outputs}
         self._uses = Counter(value.name for node in graph.nodes for value in node.operands)
         self._uses.update(value.name for value in graph.outputs)
 
     def producer(self, value: Value | None, *ops: str, sole_use: bool = False) -> Node | None:
         """The node that makes a value, if it is one of `ops` (or any, without them) and has no control edge."""
         node = self._makers.get(value.name) if value else None
-        if not value or not node or (ops and node.op not in ops) or node.name in self.graph.pinned:
+        if not value or not node or (ops and node.op not in ops) or node.name in self._pinned:
             return None
         return None if sole_use and self.uses(value) > 1 else node
 
     def uses(self, value: Value) -> int:
         """How many times a value is read, as an output of the graph too."""
         return self._uses[value.name]
+
+    def is_live(self, value: Value) -> bool:
+        """Whether a value that a rule remembered from earlier in the sweep is still there."""
+        return value.name in self._makers or value.data is not None or value.name in self._inputs
+
+    def once(self, analysis: Callable[[Graph], Finding]) -> Finding:
+        """`analysis(graph)`, worked out once a sweep. A table that it gives is the place for a rule's memory."""
+        if analysis not in self._findings:
+            self._findings[analysis] = analysis(self.graph)
+        return self._findings[analysis]  # type: ignore[no-any-return]
 
     def sweep(self, rule: Rule) -> Graph:
         """Offer every node once. Gives the same graph object if the rule took none."""
@@ -70,61 +87,76 @@ class Rewriter(Emitter):
             self._makers[value.name], self._current[value.name] = node, value
 
     def _take(self, node: Node, result: Value | Sequence[Value] | Node) -> bool:
+        values = self._values_of(node, result)
+        made = {value.name for new in self.nodes for value in new.outputs}
+        own = {value.name for value in node.outputs} - made
+        if tuple(values) == node.outputs and len(own) == len(values) and not isinstance(result, Node):
+            return False
+        if any(value.name in own for value in (*values, *(value for new in self.nodes for value in new.operands))):
+            self.nodes.insert(0, node)  # the rule builds on the node's own results
+        if not self.nodes and (node.name in self._pinned or self._only_names_output(node, values)):
+            return False  # the control edges, or the output's name, would have no node to stay with
+        for old, new in zip(node.outputs, self._commit(node, values)):
+            if new.name != old.name:
+                self._uses[new.name] += self._uses.pop(old.name, 0)
+                if old.name in self._outputs:
+                    self._outputs.add(new.name)
+            self._current[old.name] = new
+        self._release(node)
+        return True
+
+    def _values_of(self, node: Node, result: Value | Sequence[Value] | Node) -> list[Value]:
         if isinstance(result, Node):
             self.nodes += [] if result in self.nodes else [result]
             result = result.outputs
-        values = [result] if isinstance(result, Value) else list(result)
+        values = list(result) if isinstance(result, Sequence) else [result]
         if not all(isinstance(value, Value) for value in values):
-            raise GraphError(f"the rule for {node!r} must give values, a node or None, not {result!r}")
+            raise GraphError(f"the rule for {node!r} must give values, a node or None, not {type(result).__name__}")
         if any(self.uses(value) for value in node.outputs[len(values) :]) or len(values) > len(node.outputs):
             raise GraphError(f"the rule for {node!r} gave {len(values)} values for {len(node.outputs)} outputs")
-        if not self.nodes and (node.name in self.graph.pinned or self._only_names_output(node, values)):
-            return False  # the control edges, or the output's name, would have no node to stay with
-        values = self._commit(node, values)
-        for old, new in zip(node.outputs, values):
-            if new.name != old.name:
-                self._uses[new.name] += self._uses.pop(old.name, 0)
-            self._current[old.name] = new
-        self._release(node, [*self.nodes])
-        return True
+        return values
 
     def _only_names_output(self, node: Node, values: Sequence[Value]) -> bool:
-        if tuple(values) == node.outputs:
-            return True
-        if node.op != "Identity" or values[0] is not node.inputs[0]:
+        """Whether dropping the node would only bring another Identity, to give an output its name."""
+        if node.op != "Identity" or node.output.name not in self._outputs:
             return False
-        outputs = self.graph.outputs
-        if self.graph.values[node.output.name] not in outputs:
-            return False
-        return any(self._now(value).name == values[0].name for value in (*self.graph.inputs, *outputs))
+        return values[0].name in self._inputs or values[0].name in self._outputs
 
     def _commit(self, node: Node, values: list[Value]) -> list[Value]:
         """Keep the rule's new nodes. They take over the old names and control edges, so that reports make sense."""
-        made = {value.name for new in self.nodes for value in new.outputs}
+        made = {value.name: value for new in self.nodes for value in new.outputs}
         renamed: dict[str, Value] = {}
         for old, value in zip(node.outputs, values):
             if value.name in made:
                 renamed.setdefault(value.name, replace(value, name=old.name, type=_carried_over(old, value)))
+            elif value.data is not None and value.name not in self._uses:
+                renamed.setdefault(value.name, replace(value, name=old.name))
+        for old in node.outputs:
+            if old.name in made and old.name not in renamed:  # now only a step on the way to the result
+                renamed[old.name] = replace(made[old.name], name=self.value_names.fresh(old.name))
         heir = next((new for new in self.nodes if new.name == node.name), self.nodes[-1] if self.nodes else None)
         for index, new in enumerate(self.nodes):
+            waits = tuple(node.name if heir and name == heir.name else name for name in new.after)
             self.nodes[index] = new = replace(
                 new,
                 name=node.name if new is heir else new.name,
                 inputs=tuple(value and renamed.get(value.name, value) for value in new.inputs),
                 outputs=tuple(renamed.get(value.name, value) for value in new.outputs),
-                after=tuple(dict.fromkeys(new.after + node.after)),
+                after=tuple(dict.fromkeys(waits + node.after)),
             )
+            if new.after:
+                self._pinned.update((new.name, *new.after))
             self._keep(new)
             self._uses.update(value.name for value in new.operands)
         return [renamed.get(value.name, value) for value in values]
 
-    def _release(self, replaced: Node, added: list[Node]) -> None:
+    def _release(self, replaced: Node) -> None:
         """Forget the replaced node's reads, and drop every node that only it kept alive."""
         self._uses.subtract(value.name for value in replaced.operands)
-        suspects = [*added, *self._makers_of(replaced)]
+        suspects = [*self.nodes, *self._makers_of(replaced)]
         while suspects:
             node = suspects.pop()
-            is_needed = node.name in self.graph.pinned or node.op not in OPS or any(map(self.uses, node.outputs))
+            is_needed = node.name in self._pinned or node.op not in OPS or any(map(self.uses, node.outputs))
             if not is_needed and self._kept.get(node.name) is node:
                 del self._kept[node.name]
                 for value in node.outputs:
@@ -134,10 +166,6 @@ class Rewriter(Emitter):
 
     def _makers_of(self, node: Node) -> Iterator[Node]:
         return (self._makers[value.name] for value in node.operands if value.name in self._makers)
-
-    def is_live(self, value: Value) -> bool:
-        """Whether a value that a rule remembered from earlier in the sweep is still there."""
-        return value.name in self._makers or value.data is not None or value in self.graph.inputs
 
 
 def _carried_over(old: Value, new: Value) -> TensorType:
@@ -150,11 +178,17 @@ def rewrite(graph: Graph, rule: Rule, context: Context | None = None, *, repeat:
     """Apply a rule until it takes no more nodes, or in one sweep. Bodies of If, Loop and Scan are rewritten too."""
     context = context or Context()
     graph = map_subgraphs(graph, lambda body: rewrite(body, rule, context, repeat=repeat))
-    for _ in range(_MAX_SWEEPS):
+    most_nodes = _MAX_GROWTH * (len(graph.nodes) + 16)
+    for sweeps in count(1):
         before, graph = graph, Rewriter(graph, context).sweep(rule)
         if graph is before or not repeat:
-            return graph
-    raise GraphError(f"the rule still changes the graph after {_MAX_SWEEPS} sweeps: it must not match its own result")
+            break
+        if sweeps == _MAX_SWEEPS or len(graph.nodes) > most_nodes:
+            raise GraphError(
+                f"the rule still changes the graph after {sweeps} sweeps: "
+                "it must not match its own result, unless its pass sets repeats = False"
+            )
+    return graph
 
 
 def map_subgraphs(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
