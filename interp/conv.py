@@ -17,8 +17,8 @@ from npulab.interp.windows import padding, patches
 from npulab.ir import Array, dtypes
 from npulab.ir.ops.conv import Slide, slides, transposed_slides
 
-# Step mode lays out this many elements of patches at a time, or one image's.
-_MOST_PATCHES = 2**24
+# Step mode lays out this many elements of patches and weights at a time, or one image's.
+_MOST_PATCHES = 2**20
 
 
 def _convolve(call: Call, x: Tensor, w: Tensor, window: Sequence[Slide]) -> Tensor:
@@ -50,7 +50,7 @@ def _conv_step(call: Call, x: Array, w: Array, bias: Array | None = None) -> Arr
         y = np.zeros(call.shape, x.dtype)
     else:
         window, rows = slides(x.shape[2:], w.shape[2:], call.attrs), w.reshape(group, w.shape[0] // group, -1)
-        images = max(_MOST_PATCHES // (group * rows.shape[2] * math.prod(call.shape[2:])), 1)
+        images = max(_MOST_PATCHES // (w.size + group * rows.shape[2] * math.prod(call.shape[2:])), 1)
         batches = (patches(x[start : start + images], window) for start in range(0, len(x), images))
         parts = [product(rows, each.reshape(len(each), group, rows.shape[2], -1)) for each in batches]
         y = (parts[0] if len(parts) == 1 else np.concatenate(parts)).reshape(call.shape)

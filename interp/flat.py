@@ -1,4 +1,4 @@
-"""Runs elementwise functions and reductions on chunks of a few fixed sizes, so that one compile serves every shape."""
+"""Runs elementwise functions and reductions on chunks of fixed sizes, so that one compile serves all small shapes."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from functools import lru_cache
 import numpy as np
 
 from npulab.interp.kernel import Call, Function, apply, as_computed, computed_dtype
-from npulab.interp.xla import executable
+from npulab.interp.xla import executable, on_xla
 from npulab.ir import Array, DType, TensorType
 from npulab.ir.dtypes import aligned_empty
 
-_SMALL_CHUNK = 2**12
-_LARGE_CHUNK = 2**16
+# A tensor of this many elements is worth a program for its own shape.
+LARGE = 2**15
+_CHUNK = 2**12
 _ROW_CHUNK = 2**14
 _LEAST_WIDTH = 16
 
@@ -35,40 +36,25 @@ def in_chunks(
     size = math.prod(shape)
     if size == 0:
         return np.empty(shape, dtype)
-    chunk = _SMALL_CHUNK if size <= 4 * _SMALL_CHUNK else _LARGE_CHUNK
-    compiled = executable(function, static, tuple(None if x is None else ((chunk,), x.dtype) for x in operands))
-    starts = range(0, size, chunk)
-    columns = [[None] * len(starts) if each is None else _chunks(each, shape, starts) for each in operands]
-    # Every chunk is started before the first is read, so that copying overlaps with XLA's work.
+    if size >= LARGE:
+        # Now the copies would cost more than a program for this size. Shapes that need no broadcast share one.
+        if all(each is None or each.size in (1, size) for each in operands):
+            operands = [None if each is None else each.reshape(-1) for each in operands]
+        return on_xla(function, static, *operands)[0].astype(dtype, copy=False).reshape(shape)
+    compiled = executable(function, static, tuple(None if x is None else ((_CHUNK,), x.dtype) for x in operands))
+    count = -(-size // _CHUNK)
+    columns = [[None] * count if each is None else _chunks(each, shape, size, count) for each in operands]
     parts = [compiled(*arguments)[0] for arguments in zip(*columns)]
-    if len(parts) == 1:
-        return np.asarray(parts[0])[:size].astype(dtype, copy=2 * size < chunk).reshape(shape)
-    result = aligned_empty((size,), dtype)
-    for start, part in zip(starts, parts):
-        result[start : start + chunk] = np.asarray(part)[: size - start]
-    return result.reshape(shape)
+    whole = np.asarray(parts[0]) if count == 1 else np.concatenate([np.asarray(part) for part in parts])
+    return whole[:size].astype(dtype).reshape(shape)
 
 
-def _chunks(operand: Array, shape: tuple[int, ...], starts: range) -> list[Array]:
-    size, chunk = starts.stop, starts.step
-    if operand.size == 1:
-        filled = _buffer(chunk, operand.dtype)
-        filled[:] = operand.reshape(())
-        return [filled] * len(starts)
-    whole: list[Array] = []
-    if size >= chunk and operand.shape == shape and operand.flags.c_contiguous:
-        flat = operand.reshape(-1)
-        whole = [flat[start : start + chunk] for start in starts[: size // chunk]]
-        operand, shape, size = flat[len(whole) * chunk :], (size % chunk,), size % chunk
-    rest = _buffer((len(starts) - len(whole)) * chunk, operand.dtype)
-    rest[:size].reshape(shape)[...] = operand
-    rest[size:] = 1
-    return [*whole, *rest.reshape(-1, chunk)]
-
-
-def _buffer(size: int, dtype: DType) -> Array:
-    # JAX copies an array that is not aligned, which for a small one is quicker than aligning it.
-    return np.empty(size, dtype) if size <= _SMALL_CHUNK else aligned_empty((size,), dtype)
+def _chunks(operand: Array, shape: tuple[int, ...], size: int, count: int) -> Array:
+    chunks = np.empty((count, _CHUNK), operand.dtype)
+    flat = chunks.reshape(-1)
+    flat[:size].reshape(shape)[...] = operand
+    flat[size:] = flat[0]
+    return chunks
 
 
 def in_rows(function: Function, static: Hashable, rows: Array, neutral: Array, dtype: DType) -> Array:

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from npulab.interp.flat import in_chunks, in_rows
+from npulab.interp.flat import LARGE, in_chunks, in_rows
 from npulab.interp.kernel import Call, Function, Tensor, apply
 from npulab.interp.product import product
 from npulab.interp.windows import padded, patches
@@ -23,8 +23,7 @@ from npulab.interp.xla import Signature, on_xla, signature_of, tracing
 from npulab.ir import Array, DType, dtypes
 from npulab.ir.ops.conv import Slide
 
-# Past these a kernel runs faster as one program of its own.
-_MOST_ELEMENTS = 2**16
+# Past this a kernel is better off as one program of its own.
 _MOST_PRIMITIVES = 150
 
 _ELEMENTWISE = {
@@ -70,7 +69,7 @@ def _reduction(equation: Any) -> Function:
 
 def _window_sum(equation: Any) -> Function | None:
     params, shape = equation.params, equation.outvars[0].aval.shape
-    if set(params["base_dilation"]) != {1} or math.prod(shape + params["window_dimensions"]) > 4 * _MOST_ELEMENTS:
+    if set(params["base_dilation"]) != {1} or math.prod(shape + params["window_dimensions"]) > 16 * LARGE:
         return None
     fields = zip(params["window_dimensions"], params["window_strides"], params["window_dilation"])
     window = [Slide(*field, *ends, size) for field, ends, size in zip(fields, params["padding"], shape)]
@@ -188,7 +187,7 @@ class _Recipe:
 @lru_cache(maxsize=4096)
 def _runner(call: Call, signature: Signature) -> Function:
     shapes = [*(each[0] for each in signature if each), *(result.static_shape for result in call.results)]
-    if max(map(math.prod, shapes)) <= _MOST_ELEMENTS:
+    if max(map(math.prod, shapes)) < LARGE:
         with tracing():
             recipe = _Recipe(
                 jax.make_jaxpr(partial(apply, call))(*(each and jax.ShapeDtypeStruct(*each) for each in signature))

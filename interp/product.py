@@ -7,6 +7,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
+from npulab.interp.flat import LARGE
 from npulab.interp.kernel import Tensor
 from npulab.interp.xla import on_xla
 from npulab.ir import Array
@@ -42,7 +43,7 @@ def product(a: Array, b: Array) -> Array:
 def _stacked(a: Array, b: Array) -> Array:
     (count, rows, depth), columns = a.shape, b.shape[2]
     m, k, n = (next((side for side in _SIDES if side >= size), size) for size in (rows, depth, columns))
-    if max(m, k, n) <= _SIDES[-1] and count * m * k * n <= _MOST_PADDED:
+    if max(m, k, n) <= _SIDES[-1] and count * m * k * n <= _MOST_PADDED and count * rows * columns < LARGE:
         group = max(_A_CALL // (m * k * n), 1)
         calls = -(-count // group)
         a, b = _grown(a, (calls * group, m, k)), _grown(b, (calls * group, k, n))

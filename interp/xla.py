@@ -30,6 +30,9 @@ AS_WRITTEN: dict[str, str | bool] = {
     "xla_disable_hlo_passes": "algsimp,fusion,cpu-parallel-task-assigner",
     "xla_allow_excess_precision": False,
 }
+# One operation has nothing to contract with, and fusing its broadcasts into it halves both compile and run.
+_FUSED = AS_WRITTEN | {"xla_disable_hlo_passes": "algsimp,cpu-parallel-task-assigner"}
+_BASIC = {"add", "sub", "mul", "div", "max", "min"}
 # Past this many files, the older half of the cache is deleted. A file has about 10 KB.
 _MOST_ENTRIES = 40_000
 _SUFFIX = ".xla"
@@ -66,14 +69,20 @@ def executable(function: Callable[..., Any], static: Hashable, signature: Signat
         return compiled
     abstract = [each and jax.ShapeDtypeStruct(*each) for each in signature]
     with tracing():
-        lowered = jax.jit(partial(function, static), keep_unused=True).lower(*abstract)
+        traced = jax.jit(partial(function, static), keep_unused=True).trace(*abstract)
+        lowered = traced.lower()
     # A second key, by the program itself, outlives changes to our source that leave this kernel alone.
     by_program = _entry(lowered.as_text(), str(lowered.in_tree))
     compiled = _load(by_program)
     entries = [by_call] if compiled else [by_call, by_program]
-    compiled = compiled or lowered.compile(AS_WRITTEN)
+    compiled = compiled or lowered.compile(_FUSED if _is_one_operation(traced.jaxpr) else AS_WRITTEN)
     _store(entries, compiled)
     return compiled
+
+
+def _is_one_operation(jaxpr: Any) -> bool:
+    names = [equation.primitive.name for equation in jaxpr.eqns if equation.primitive.name != "broadcast_in_dim"]
+    return len(names) == 1 and names[0] in _BASIC
 
 
 def cache_folder() -> Path:
