@@ -22,6 +22,7 @@ from npulab.ir.loop_nest import (
     OUTPUT,
     REDUCTIONS,
     SCALAR,
+    SCALAR_OPERANDS,
     STORE,
     LoopNest,
     Schedule,
@@ -62,6 +63,8 @@ class KernelBuilder:
         self._names = Names()
         self._data: list[Value] = []
         self._nodes: list[Node] = []
+        self._scalars: set[str] = set()
+        self._grown: dict[tuple[Value, tuple[int, ...]], Value] = {}
 
     def data(self, name: str, dtype: Any, shape: Iterable[int]) -> Value:
         """Add a buffer in global memory, which is an input of the kernel."""
@@ -112,7 +115,8 @@ class KernelBuilder:
         return self.add(BROADCAST, [x], grown, name)
 
     def op(self, op: str, /, *inputs: Any, strides: Extents = None, name: str | None = None, **attrs: Any) -> Value:
-        """An elementwise op. A number becomes a Scalar, and a smaller tensor gets its Broadcast."""
+        """An elementwise op. A number becomes a Scalar, and an operand gets a Broadcast where hardware needs one."""
+        op = _known(op, ELEMENTWISE)
         peers = [each.dtype for each in inputs if isinstance(each, Value) and each.dtype != dtypes.BOOL]
         operands = [
             each if isinstance(each, Value) else self.scalar(each, peers[0] if peers and np.isscalar(each) else None)
@@ -120,9 +124,12 @@ class KernelBuilder:
         ]
         repeats = tuple(map(max, zip(*map(self._repeats, operands), [1] * len(self.axes))))
         for index, value in enumerate(operands):
-            if value.type.size > 1 and self._repeats(value) != repeats:
-                operands[index] = self.broadcast(value, repeats=repeats)
-        return self.add(_known(op, ELEMENTWISE), operands, self._view(None, repeats, strides), name, **attrs)
+            is_whole = self._repeats(value) == repeats and value.name not in self._scalars
+            if not is_whole and not (value.type.size == 1 and index in SCALAR_OPERANDS.get(op, ())):
+                if (value, repeats) not in self._grown:
+                    self._grown[value, repeats] = self.broadcast(value, repeats=repeats, name=f"{value.name}/broadcast")
+                operands[index] = self._grown[value, repeats]
+        return self.add(op, operands, self._view(None, repeats, strides), name, **attrs)
 
     def reduce(self, op: str, x: Value, axes: Axes = None, *, name: str | None = None) -> Value:
         """Sum, Mean, Max, Min, Prod, Any or All along these axes, or along all."""
@@ -161,6 +168,8 @@ class KernelBuilder:
         op = _known(op, COMPUTE_TYPES)
         name = self._names.fresh(name or op.removeprefix("kernel.").lower())
         self._nodes.append(kernel_node(name, op, inputs, view, Schedule.default(op, self.axes), attrs))
+        if op == SCALAR:
+            self._scalars.add(name)
         return self._nodes[-1].output
 
     def nest(self) -> LoopNest:

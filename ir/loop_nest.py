@@ -25,7 +25,8 @@ _SAME_NAME = (
     *("BitwiseXor", "Cast", "Ceil", "Cos", "Cosh", "Div", "Equal", "Erf", "Exp", "Expm1", "Floor", "Gelu", "Greater"),
     *("GreaterOrEqual", "HardSwish", "IsInf", "IsNaN", "Less", "LessOrEqual", "Log1p", "Mish", "Mod", "Mul", "Neg"),
     *("Not", "Or", "PRelu", "Pow", "Reciprocal", "Relu", "Round", "Sigmoid", "Sign", "Sin", "Sinh", "Softplus"),
-    *("Softsign", "Sqrt", "Sub", "Tan", "Tanh", "Xor"),
+    *("Softsign", "Sqrt", "Sub", "Tan", "Tanh", "Xor", "BitShift"),
+    *("Celu", "Elu", "HardSigmoid", "LeakyRelu", "Selu", "Shrink", "Swish", "ThresholdedRelu"),
 )
 # Each kernel op that computes, with the tensor op whose arithmetic it has.
 ELEMENTWISE = {f"kernel.{name}": name for name in _SAME_NAME} | {
@@ -47,6 +48,15 @@ COMPUTE_TYPES: dict[str, str | None] = {
     BROADCAST: "broadcast",
     **dict.fromkeys(ELEMENTWISE, "elementwise"),
     **dict.fromkeys(REDUCTIONS, "reduce"),
+}
+
+# Where a vector instruction takes one number in place of a tensor.
+SCALAR_OPERANDS: dict[str, tuple[int, ...]] = {
+    **{f"kernel.{name}": (1,) for name in ("Add", "Sub", "Mul", "Div", "Maximum", "Minimum", "Pow", "PRelu")},
+    **{f"kernel.{name}": (1,) for name in ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")},
+    "kernel.Select": (1, 2),
+    "kernel.MaskedFill": (2,),
+    BROADCAST: (0,),
 }
 
 

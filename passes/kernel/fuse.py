@@ -1,0 +1,185 @@
+"""Builds fused kernels from chains of elementwise ops, broadcasts, reductions and strided moves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from npulab.hw_model import Chip, FitError, estimate, load_chip
+from npulab.ir import LEVELS, OPS, Graph, Node, Trait, Value, dtypes, has_trait, specialize
+from npulab.ir.inference import map_values
+from npulab.ir.layout import has_layout, uses_layouts
+from npulab.ir.loop_nest import FUSED, LoopNest
+from npulab.ir.marks import NO_TASK, OFFSET
+from npulab.passes.base import Context, Pass
+from npulab.passes.kernel.formulas import FORMULAS
+from npulab.passes.kernel.legality import unsupported_dtypes
+from npulab.passes.kernel.lowering import fused_node, share_loops
+from npulab.passes.kernel.sketch import NoSharedLoops
+
+# A lone op is the same work either way, so it is lowered unless its loops make it this much slower.
+_LONE_OP_SLACK = 1.25
+
+
+@dataclass(frozen=True)
+class FuseKernels(Pass):
+    """Lower to the kernel level, with up to `max_nodes` tensor ops a kernel, where the cost model says that it pays."""
+
+    name = "fuse-kernels"
+
+    max_nodes: int = 48
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        source = specialize(graph, context.shapes)
+        chooser = _Chooser(source, load_chip(context.chip), context)
+        nodes = [node for group in _groups(source, self.max_nodes) for node in chooser.lowered(group)]
+        level = max(graph.level, "kernel", key=LEVELS.index)
+        if tuple(nodes) == graph.nodes:
+            return graph if level == graph.level else replace(graph, level=level)
+        # Fusion changes which tensors are live together, so an earlier memory plan no longer holds.
+        return map_values(replace(source, nodes=tuple(nodes), level=level), _unplanned)
+
+
+def _unplanned(value: Value) -> Value:
+    if OFFSET not in value.marks:
+        return value
+    return replace(value, marks={name: item for name, item in value.marks.items() if name != OFFSET})
+
+
+def _fusible(graph: Graph) -> Iterator[Node]:
+    """The nodes that have a formula, less those whose results are known at compile time and so cost nothing."""
+    known = set(graph.constants)
+    for node in graph.nodes:
+        is_known = has_trait(node, Trait.SHAPE_ONLY) or all(value.name in known for value in node.operands)
+        if is_known and node.op in OPS and node.op != "TensorMove":
+            known.update(value.name for value in node.outputs)
+        elif node.op in FORMULAS and not node.marks.get(NO_TASK):
+            data = [value for index, value in enumerate(node.inputs) if value and index not in OPS[node.op].static]
+            suits_layouts = has_trait(node, Trait.ELEMENTWISE) or not uses_layouts(node)
+            if suits_layouts and all(map(_is_addressable, (*data, *node.outputs))):
+                yield node
+
+
+def _is_addressable(value: Value) -> bool:
+    tensor = value.type
+    has_plain_origin = tensor.origin is None or (has_layout(tensor) and tensor.origin_dtype == tensor.dtype)
+    return tensor.is_static and tensor.size > 0 and dtypes.BITS[tensor.dtype] % 8 == 0 and has_plain_origin
+
+
+@dataclass(eq=False)
+class _Group:
+    members: list[int]
+    is_open: bool = True
+
+
+def _groups(graph: Graph, max_nodes: int) -> list[tuple[Node, ...] | Node]:
+    """The graph in a running order, as groups that can share a kernel and nodes that stay.
+
+    A group grows only while nothing outside it has read any of its values, and it runs where its last member did.
+    So every reader still comes after it, and no cycle can form.
+    """
+    fusible = set(_fusible(graph))
+    homes: dict[str, _Group] = {}
+    ends: dict[int, _Group] = {}
+    grouped: set[int] = set()
+    for position, node in enumerate(graph.nodes):
+        feeders = list(dict.fromkeys(homes[value.name] for value in node.operands if value.name in homes))
+        is_free = node.name not in graph.pinned and not node.marks
+        joined: list[_Group] = []
+        members = [position]
+        if node in fusible and share_loops([node]):
+            for feeder in feeders:
+                trial = sorted(members + feeder.members)
+                may_join = is_free and feeder.is_open and len(trial) <= max_nodes
+                if may_join and share_loops([graph.nodes[index] for index in trial]):
+                    members = trial
+                    joined.append(feeder)
+            if joined or not has_trait(node, Trait.VIEW):
+                ends[position] = group = _Group(members, is_free)
+                homes.update((value.name, group) for index in members for value in graph.nodes[index].outputs)
+                grouped.add(position)
+        for feeder in feeders:
+            feeder.is_open = False
+        for feeder in joined:
+            del ends[feeder.members[-1]]
+    return [
+        tuple(graph.nodes[index] for index in ends[position].members) if position in ends else node
+        for position, node in enumerate(graph.nodes)
+        if position in ends or position not in grouped
+    ]
+
+
+class _Chooser:
+    """Decides, group by group, how much of it becomes one kernel."""
+
+    def __init__(self, graph: Graph, chip: Chip, context: Context) -> None:
+        self.graph, self.chip, self.context = graph, chip, context
+        self.results = {value.name for value in graph.outputs}
+        self.prices: dict[bytes, float] = {}
+
+    def lowered(self, group: tuple[Node, ...] | Node) -> Sequence[Node]:
+        if isinstance(group, Node):
+            return [group]
+        if len(group) == 1:
+            return self._lone(group[0])
+        if (together := self._kernel(group)) and self._price(together) <= self._price(group):
+            return together
+        half = len(group) // 2
+        return [*self.lowered(group[:half]), *self.lowered(group[half:])]
+
+    def _lone(self, node: Node) -> Sequence[Node]:
+        if has_trait(node, Trait.VIEW):
+            return [node]
+        if not (kernel := self._kernel([node])):
+            self.context.note(f"{node!r} stays whole: the {self.chip.name} has no such kernel for its dtype")
+        elif self._price(kernel) > _LONE_OP_SLACK * self._price([node]):
+            self.context.note(f"{node!r} stays whole: as a loop nest it would be slower")
+        else:
+            return kernel
+        return [node]
+
+    def _kernel(self, group: Sequence[Node]) -> list[Node] | None:
+        """The group as one kernel. Views that others read stay outside it, where they cost nothing."""
+        inside = set(group)
+        views: list[Node] = []
+        outputs: list[Value] = []
+        for node in reversed(group):
+            needed = [value for value in node.outputs if self._escapes(value, inside, value is node.output)]
+            if needed and has_trait(node, Trait.VIEW):
+                inside.remove(node)
+                views.insert(0, node)
+            else:
+                outputs[:0] = needed
+        last = max((index for index, node in enumerate(group) if node in inside), default=None)
+        if last is None:
+            return views
+        try:
+            kernel = fused_node(group[: last + 1], outputs)
+        except NoSharedLoops:
+            return None
+        return None if any(unsupported_dtypes(LoopNest.of(kernel), self.chip)) else [kernel, *views]
+
+    def _escapes(self, value: Value, inside: set[Node], is_main: bool) -> bool:
+        readers = self.graph.consumers[value.name]
+        return value.name in self.results or any(node not in inside for node in readers) or (is_main and not readers)
+
+    def _price(self, nodes: Sequence[Node]) -> float:
+        return sum(self._price_of(node) for node in nodes if not has_trait(node, Trait.VIEW))
+
+    def _price_of(self, node: Node) -> float:
+        """The latency of the node on its own. Layers repeat, so prices are kept by structure."""
+        static = OPS[node.op].static if node.op != FUSED else ()
+        ports = [
+            value and (value if index in static and value.data is not None else Value(value.name, value.type))
+            for index, value in enumerate(node.inputs)
+        ]
+        inputs = {value.name: value for value in ports if value and value.data is None}
+        alone = replace(node, inputs=tuple(value and inputs.get(value.name, value) for value in ports), after=())
+        graph = Graph(node.name, tuple(inputs.values()), (alone,), node.outputs, "kernel")
+        if graph.digest not in self.prices:
+            try:
+                self.prices[graph.digest] = estimate(graph, self.chip).latency_us
+            except FitError:
+                self.prices[graph.digest] = math.inf
+        return self.prices[graph.digest]
