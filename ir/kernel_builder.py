@@ -57,8 +57,11 @@ class KernelBuilder:
     """
 
     def __init__(self, name: str = "kernel", /, **axes: int) -> None:
+        for axis, size in axes.items():
+            if not isinstance(size, int | np.integer) or size < 1:
+                raise InputError(f"the size of axis {axis!r} must be a whole number of 1 or more, not {size!r}")
         self.name = name
-        self.sizes = axes
+        self.sizes = {axis: int(size) for axis, size in axes.items()}
         self.axes = tuple(axes)
         self._names = Names()
         self._data: list[Value] = []
@@ -149,8 +152,9 @@ class KernelBuilder:
         name: str | None = None,
     ) -> Value:
         """Write a tensor, row-major in the order of `axes`. A Scalar fills the whole view, in `dtype` if given."""
-        if repeats is None and View.of(x).axes:
-            repeats = View.of(x).along(self._axes(axes)).repeats
+        if repeats is None and x.name not in self._scalars:
+            own = dict(zip(self.axes, self._repeats(x)))
+            repeats = [own[axis] for axis in self._axes(axes)]
         return self.add(STORE, [x], self._view(axes, repeats, strides), name, offset=offset, dtype=dtype)
 
     def output(self, *stores: Value, shape: Iterable[int] | None = None, name: str | None = None) -> Value:

@@ -33,6 +33,7 @@ def sketch_of(nodes: Sequence[Node]) -> Sketch:
         results = FORMULAS[node.op](sketch, node)
         for value, term in zip(node.outputs, [results] if isinstance(results, Term) else results):
             sketch.terms[value.name] = sketch.cast(term, value.dtype).reshaped(value.type.static_shape)
+            sketch.made.add(value.name)
     return sketch
 
 
@@ -94,7 +95,7 @@ def expand(s: Sketch, node: Node) -> Term:
 def slice_(s: Sketch, node: Node) -> Term:
     """A Load of a window. Only a tensor in global memory has one."""
     x = node.operands[0]
-    if x.name in s.terms and s.terms[x.name].step.source is not x:
+    if x.name in s.made:
         raise NoSharedLoops
     shape, offset = x.type.static_shape, 0
     strides = list(dense_strides(shape))

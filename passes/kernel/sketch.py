@@ -117,6 +117,7 @@ class Sketch:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.terms: dict[str, Term] = {}
+        self.made: set[str] = set()  # the tensors that come about inside the kernel
         self.prefix = ""  # the name of the tensor node that is being sketched
 
     def read(self, value: Value) -> Term:
