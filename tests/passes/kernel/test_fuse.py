@@ -5,6 +5,7 @@ import onnxruntime
 import pytest
 
 import npulab
+from npulab.files import save
 from npulab.hw_model import estimate
 from npulab.ir import GraphBuilder, ShapeError, verify
 from npulab.ir.loop_nest import FUSED, REDUCTIONS, LoopNest
@@ -30,7 +31,7 @@ def inputs_for(graph):
 
 
 def assert_agrees_with_onnxruntime(before, after, folder, mode="step", tolerance=2e-5):
-    npulab.save(before, folder / "before.onnx")
+    save(before, folder / "before.onnx")
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
