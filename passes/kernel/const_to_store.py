@@ -18,5 +18,7 @@ class BroadcastConstToStore(KernelPass):
     def rewrite(self, node: Node, k: KernelRewriter) -> Replacement:
         if node.op != STORE or not k.is_scalar(node.operands[0]):
             return None
-        fill = k.op("Broadcast", *node.operands, like=node, name=f"scalar_broadcast_{node.name}", dtype=node.output.dtype)
+        fill = k.op(
+            "Broadcast", *node.operands, like=node, name=f"scalar_broadcast_{node.name}", dtype=node.output.dtype
+        )
         return replace(node, inputs=(fill,))

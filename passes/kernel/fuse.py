@@ -6,16 +6,17 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from npulab.hw_model import Chip, FitError, estimate, load_chip
+from npulab.hw_model import Chip, FitError, load_chip, price_node
+from npulab.hw_model.sizes import is_view, known_values
 from npulab.ir import LEVELS, OPS, Graph, Node, Trait, Value, dtypes, has_trait, specialize
 from npulab.ir.inference import map_values
 from npulab.ir.layout import has_layout, uses_layouts
-from npulab.ir.loop_nest import FUSED, LoopNest
+from npulab.ir.loop_nest import LoopNest
 from npulab.ir.marks import NO_TASK, OFFSET
 from npulab.passes.base import Context, Pass
 from npulab.passes.kernel.formulas import FORMULAS
 from npulab.passes.kernel.legality import unsupported_dtypes
-from npulab.passes.kernel.lowering import fused_node, share_loops
+from npulab.passes.kernel.lowering import fused_node, narrow_values, share_loops
 from npulab.passes.kernel.sketch import NoSharedLoops
 
 # A lone op is the same work either way, so it is lowered unless its loops make it this much slower.
@@ -49,12 +50,9 @@ def _unplanned(value: Value) -> Value:
 
 def _fusible(graph: Graph) -> Iterator[Node]:
     """The nodes that have a formula, less those whose results are known at compile time and so cost nothing."""
-    known = set(graph.constants)
+    known = known_values(graph)
     for node in graph.nodes:
-        is_known = has_trait(node, Trait.SHAPE_ONLY) or all(value.name in known for value in node.operands)
-        if is_known and node.op in OPS and node.op != "TensorMove":
-            known.update(value.name for value in node.outputs)
-        elif node.op in FORMULAS and not node.marks.get(NO_TASK):
+        if node.op in FORMULAS and node.output.name not in known and not node.marks.get(NO_TASK):
             data = [value for index, value in enumerate(node.inputs) if value and index not in OPS[node.op].static]
             suits_layouts = has_trait(node, Trait.ELEMENTWISE) or not uses_layouts(node)
             if suits_layouts and all(map(_is_addressable, (*data, *node.outputs))):
@@ -116,17 +114,30 @@ class _Chooser:
     def __init__(self, graph: Graph, chip: Chip, context: Context) -> None:
         self.graph, self.chip, self.context = graph, chip, context
         self.results = {value.name for value in graph.outputs}
-        self.prices: dict[bytes, float] = {}
 
     def lowered(self, group: tuple[Node, ...] | Node) -> Sequence[Node]:
         if isinstance(group, Node):
             return [group]
         if len(group) == 1:
             return self._lone(group[0])
-        if (together := self._kernel(group)) and self._price(together) <= self._price(group):
+        first = self._narrow_part(group)
+        if not first and (together := self._kernel(group)) and self._price(together) <= self._price(group):
             return together
-        half = len(group) // 2
-        return [*self.lowered(group[:half]), *self.lowered(group[half:])]
+        first = first if 0 < len(first) < len(group) else group[: len(group) // 2]
+        return [*self.lowered(first), *self.lowered(tuple(node for node in group if node not in first))]
+
+    def _narrow_part(self, group: tuple[Node, ...]) -> tuple[Node, ...]:
+        """The nodes behind a small result that others need too, such as a mask. They get a kernel of their own."""
+        try:
+            needed = {name for name in narrow_values(group) if self._escapes(self.graph.values[name], set(group))}
+        except NoSharedLoops:
+            return ()
+        part = []
+        for node in reversed(group):
+            if any(value.name in needed for value in node.outputs):
+                needed.update(value.name for value in node.operands)
+                part.append(node)
+        return tuple(part[::-1])
 
     def _lone(self, node: Node) -> Sequence[Node]:
         if has_trait(node, Trait.VIEW):
@@ -145,7 +156,7 @@ class _Chooser:
         views: list[Node] = []
         outputs: list[Value] = []
         for node in reversed(group):
-            needed = [value for value in node.outputs if self._escapes(value, inside, value is node.output)]
+            needed = [value for value in node.outputs if self._escapes(value, inside)]
             if needed and has_trait(node, Trait.VIEW):
                 inside.remove(node)
                 views.insert(0, node)
@@ -160,26 +171,14 @@ class _Chooser:
             return None
         return None if any(unsupported_dtypes(LoopNest.of(kernel), self.chip)) else [kernel, *views]
 
-    def _escapes(self, value: Value, inside: set[Node], is_main: bool) -> bool:
+    def _escapes(self, value: Value, inside: set[Node]) -> bool:
+        """Whether the kernel must store the value. A result that nothing reads is kept, unless it is a side output."""
         readers = self.graph.consumers[value.name]
-        return value.name in self.results or any(node not in inside for node in readers) or (is_main and not readers)
+        is_unread = not readers and self.graph.producers[value.name].output.name == value.name
+        return is_unread or value.name in self.results or any(node not in inside for node in readers)
 
     def _price(self, nodes: Sequence[Node]) -> float:
-        return sum(self._price_of(node) for node in nodes if not has_trait(node, Trait.VIEW))
-
-    def _price_of(self, node: Node) -> float:
-        """The latency of the node on its own. Layers repeat, so prices are kept by structure."""
-        static = OPS[node.op].static if node.op != FUSED else ()
-        ports = [
-            value and (value if index in static and value.data is not None else Value(value.name, value.type))
-            for index, value in enumerate(node.inputs)
-        ]
-        inputs = {value.name: value for value in ports if value and value.data is None}
-        alone = replace(node, inputs=tuple(value and inputs.get(value.name, value) for value in ports), after=())
-        graph = Graph(node.name, tuple(inputs.values()), (alone,), node.outputs, "kernel")
-        if graph.digest not in self.prices:
-            try:
-                self.prices[graph.digest] = estimate(graph, self.chip).latency_us
-            except FitError:
-                self.prices[graph.digest] = math.inf
-        return self.prices[graph.digest]
+        try:
+            return sum(cost.latency_us for node in nodes if not is_view(node) for cost in price_node(node, self.chip))
+        except FitError:
+            return math.inf

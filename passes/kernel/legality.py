@@ -109,8 +109,9 @@ def _addresses(nest: LoopNest) -> Faults:
     for node in nest.body.nodes:
         if node.op == OUTPUT:
             yield from _coverage(nest, node)
-        elif node.op not in (LOAD, STORE) and not (view := nest.view(node.output)).is_nested:
-            if np.unique(view.addresses()).size < view.size:
+        elif node.op not in (LOAD, STORE):
+            view = nest.view(node.output)
+            if not view.is_nested and np.unique(view.addresses()).size < view.size:
                 yield node, f"its strides {list(view.strides)} put several elements at one address"
 
 

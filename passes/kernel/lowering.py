@@ -27,13 +27,25 @@ def share_loops(nodes: Sequence[Node]) -> bool:
     return True
 
 
+def narrow_values(nodes: Sequence[Node]) -> set[str]:
+    """The values that lack a loop which is not reduced. Stored from this kernel, each would be written many times."""
+    sketch = sketch_of(_plain(nodes))
+    kept = {loop for step in sketch.steps for loop in current(step.loops)}.difference(*_reduced(sketch.steps))
+    return {name for name in sketch.made if kept.difference(current(sketch.terms[name].loops))}
+
+
+def _reduced(steps: Sequence[Step]) -> set[frozenset[Loop]]:
+    reductions = [step for step in steps if step.op in REDUCTIONS]
+    return {frozenset(current(step.inputs[0].loops)).difference(current(step.loops)) for step in reductions}
+
+
 def _loop_order(steps: Sequence[Step], preferred: Iterable[Sequence[Loop]] = ()) -> list[Loop]:
     """All the loops, with the reduced ones innermost."""
     spans = {step: current(step.loops) for step in steps}
     everything = {loop for loops in spans.values() for loop in loops}
     # Unless one tensor spans them all, the kernel would loop over a product that none of its ops has.
     order = next((loops for loops in (*preferred, *spans.values()) if len(loops) == len(everything)), None)
-    reduced = {frozenset(spans[s.inputs[0]]).difference(spans[s]) for s in steps if s.op in REDUCTIONS}
+    reduced = _reduced(steps)
     repeats_a_loop = any(len(set(loops)) < len(loops) for loops in spans.values())
     if order is None or len(order) >= MAX_RANK or len(reduced) > 1 or repeats_a_loop:
         raise NoSharedLoops

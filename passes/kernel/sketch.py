@@ -169,9 +169,7 @@ class Sketch:
         grown = tuple(dim or _fresh(size) for dim, size in zip(dims, shape))
         return replace(x, dims=dims) if grown == dims else self._add(BROADCAST, [x], grown, x.dtype)
 
-    def _add(
-        self, op: str, inputs: Sequence[Term], dims: Sequence[Loops], dtype: DType, attrs: Any = None
-    ) -> Term:
+    def _add(self, op: str, inputs: Sequence[Term], dims: Sequence[Loops], dtype: DType, attrs: Any = None) -> Term:
         name = f"{self.prefix}/{op.removeprefix('kernel.').lower()}"
         self.steps.append(Step(op, name, tuple(term.step for term in inputs), sum(dims, ()), attrs or {}))
         return Term(self.steps[-1], tuple(dims), dtype)

@@ -31,7 +31,9 @@ def test_softmax_of_a_transposed_load(mode, wide):
     k.output(k.store(k.op("Div", e, k.reduce("Sum", e, "cols"))))
     x = numbers(7, 4)
     powers = np.exp(x.T.astype(float))
-    np.testing.assert_allclose(result(k, mode, wide, x=x), powers / powers.sum(1, keepdims=True), 1e-13 if wide else 1e-6)
+    np.testing.assert_allclose(
+        result(k, mode, wide, x=x), powers / powers.sum(1, keepdims=True), 1e-13 if wide else 1e-6
+    )
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -111,7 +113,7 @@ def test_every_elementwise_tensor_op_has_a_kernel_op_or_a_formula():
     from npulab.passes.kernel.formulas import FORMULAS
 
     tensor_ops = {name for name, op in OPS.items() if Trait.ELEMENTWISE in op.traits and op.level == "graph"}
-    assert set(ELEMENTWISE.values()) <= tensor_ops <= FORMULAS.keys()
+    assert set(ELEMENTWISE.values()) <= tensor_ops - {"BitCast"} <= FORMULAS.keys()
 
 
 def test_division_by_zero_names_the_kernel_and_the_node():

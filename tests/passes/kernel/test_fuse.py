@@ -11,8 +11,8 @@ from npulab.ir import GraphBuilder, ShapeError, verify
 from npulab.ir.loop_nest import FUSED, REDUCTIONS, LoopNest
 from npulab.ir.marks import NO_TASK
 from npulab.passes import Context
-from npulab.passes.kernel import ENGINES, FuseKernels, fuse, hardware_faults
 from npulab.passes.base import schedule
+from npulab.passes.kernel import ENGINES, FuseKernels, fuse, hardware_faults
 
 
 def fused(graph, **options):
@@ -103,7 +103,9 @@ def random_graph(seed):
         lambda x: b.op(pick(["Add", "Sub"]), pick(values[-4:]), x),
         lambda x: b.op("Mul", weights(*[pick([1, size]) for size in x.shape]), x),
         lambda x: b.op("Transpose", x, perm=random.permutation(x.rank).tolist()),
-        lambda x: b.op(pick(["ReduceSum", "ReduceMax", "ReduceMean"]), x, [axis(x)], keepdims=int(x.rank == 1 or pick([0, 1]))),
+        lambda x: b.op(
+            pick(["ReduceSum", "ReduceMax", "ReduceMean"]), x, [axis(x)], keepdims=int(x.rank == 1 or pick([0, 1]))
+        ),
         lambda x: b.op("Softmax", x, axis=axis(x)),
         lambda x: b.op("Slice", x, [-1], [-99], [axis(x)], [pick([-1, -2])]),
         lambda x: b.op("Expand", x, [pick([1, 2]) if size == 1 else size for size in x.shape]),
@@ -130,6 +132,9 @@ def test_random_graphs_with_fan_out(seed, tmp_path, monkeypatch):
     for nest in (LoopNest.of(node) for node in after.nodes if node.op == FUSED):
         reduced = {nest.reduced(node) for node in nest.body.nodes if node.op in REDUCTIONS}
         assert nest.is_regular and len(reduced) <= 1
+        for store in (node for node in nest.body.nodes if node.op == "kernel.Store"):
+            lacking = {at for at, repeat in enumerate(nest.view(store.output).repeats) if repeat < nest.sizes[at]}
+            assert not lacking.difference(*reduced)
         assert all(axes == tuple(range(len(nest.axes))[-len(axes) :]) for axes in reduced)
 
 
@@ -155,6 +160,14 @@ def test_control_edges_and_no_task_nodes_survive():
     after = fused(before)
     assert ops(after) == "Fused Fused Fused Concat TensorMove Fused"
     assert after.node("second").after == ("first",) and after.node("joined") is before.node("joined")
+
+
+def test_a_small_shared_result_gets_a_kernel_of_its_own():
+    b = GraphBuilder()
+    mask = b.op("Mul", b.op("Neg", b.input("mask", "float32", (32,))), 9.0)
+    scores = b.op("Div", b.input("x", "float32", (8, 32)), 8.0)
+    after = fused(b.build(b.op("Softmax", b.op("Add", scores, mask)), mask))
+    assert [node.attrs["sizes"] for node in after.nodes] == [(32,), (8, 32)]
 
 
 def test_a_view_that_others_read_stays_free():
