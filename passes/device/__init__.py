@@ -10,7 +10,7 @@ from npulab.passes.device.no_task import check_legality
 from npulab.passes.device.plan_memory import PlanMemory
 from npulab.passes.device.zero_copy import ZeroCopy
 
-_HOOKS = {
+_HOOKS: dict[Stage, list[Pass]] = {
     Stage.INITIALIZE: [FixShapes()],
     Stage.FUSED_GRAPH: [ChooseLayouts(), CancelTransData()],
     Stage.WHOLE_GRAPH: [CopyConflicts(), ZeroCopy()],

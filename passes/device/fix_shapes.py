@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from npulab.interp import run_node, running
-from npulab.ir import Graph, Node, Trait, bind_symbols, dims, has_trait, input_shapes, specialize
-from npulab.ir.inference import with_input_types
+from npulab.ir import Graph, Node, Trait, has_trait, specialize
+from npulab.ir.ops.control import with_typed_bodies
 from npulab.ir.order import without_dead_nodes
 from npulab.passes.base import Context, Pass
 from npulab.passes.graph.fold_constants import FoldConstants
-from npulab.passes.rewrite import Replacement, Rewriter, map_subgraphs, rewrite
+from npulab.passes.rewrite import Replacement, Rewriter, map_subgraphs
 
 
 @dataclass(frozen=True)
@@ -21,20 +21,15 @@ class FixShapes(Pass):
     exact = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        sizes = bind_symbols(graph, input_shapes(graph, context.shapes))
-        fixed = rewrite(_lowered(specialize(graph, context.shapes), sizes), _fold, context)
-        return without_dead_nodes(fixed)
+        return _settled(specialize(graph, context.shapes), context)
 
 
-def _lowered(graph: Graph, sizes: dict[str, int]) -> Graph:
-    def lower_body(body: Graph) -> Graph:
-        types = [
-            replace(value.type, shape=value.shape and tuple(dims.substitute(size, sizes) for size in value.shape))
-            for value in body.inputs
-        ]
-        return _lowered(with_input_types(body, types, sizes), sizes)
-
-    return at_device_level(map_subgraphs(graph, lower_body))
+def _settled(graph: Graph, context: Context) -> Graph:
+    """Bodies come last, since folding may fix the shapes of what they are given."""
+    folded = without_dead_nodes(Rewriter(graph, context).sweep(_fold))
+    if (nodes := tuple(map(with_typed_bodies, folded.nodes))) != folded.nodes:
+        folded = replace(folded, nodes=nodes)
+    return at_device_level(map_subgraphs(folded, lambda body: _settled(body, context)))
 
 
 def at_device_level(graph: Graph) -> Graph:
