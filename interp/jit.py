@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,38 +11,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from npulab.interp.kernel import Call, Tensor, apply, static_positions
+from npulab.interp.channels_last import with_channels_last
+from npulab.interp.kernel import KERNELS, Tensor, static_positions
 from npulab.interp.layout import without_layouts
+from npulab.interp.program import Program, Step
 from npulab.interp.step import call_for, read_constant, run_node, running, widen
-from npulab.ir import Array, Graph, Trait, UnsupportedError, has_trait
+from npulab.ir import Array, ExecutionError, Graph, Trait, UnsupportedError, dtypes, has_trait
 
 _PROGRAMS_A_GRAPH = 32
 
 
-@dataclass(frozen=True)
-class Program:
-    """What is left of a graph once all that is known before it runs has been evaluated."""
-
-    steps: tuple[tuple[Call, tuple[str | None, ...], tuple[str, ...]], ...]
-    known: Mapping[str, Array]
-    outputs: tuple[str, ...]
-
-    def __call__(self, known: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> list[Tensor]:
-        env = {**known, **inputs}
-        with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
-            for call, reads, writes in self.steps:
-                env.update(zip(writes, apply(call, *(None if name is None else env[name] for name in reads))))
-        return [env[name] for name in self.outputs]
-
-
-def shaping_inputs(graph: Graph) -> list[str]:
-    """The inputs whose values decide a shape somewhere. A program is compiled for each such value."""
+def shaping_values(graph: Graph) -> set[str]:
+    """The values whose contents decide a shape somewhere."""
     needed: set[str] = set()
     for node in reversed(graph.nodes):
         if not has_trait(node, Trait.SHAPE_ONLY) and any(value.name in needed for value in node.outputs):
             needed.update(value.name for value in node.operands)
         needed.update(value.name for index in static_positions(node) if (value := node.inputs[index]))
-    return [value.name for value in graph.inputs if value.name in needed]
+    return needed
 
 
 def stage(graph: Graph, inputs: Mapping[str, Any], wide: bool) -> Program:
@@ -57,35 +42,111 @@ def stage(graph: Graph, inputs: Mapping[str, Any], wide: bool) -> Program:
         if has_trait(node, Trait.SHAPE_ONLY) or all(each is None or isinstance(each, np.ndarray) for each in operands):
             results = run_node(node, operands, wide)
         else:
-            call = call_for(node, operands, wide)
-            if not all(result.is_static for result in call.results):
+            settled = all(isinstance(operands[index], np.ndarray) for index in static_positions(node))
+            call = call_for(node, operands, wide) if settled else None
+            if call is None or not all(result.is_static for result in call.results):
                 raise UnsupportedError(f"{node!r} in jit mode, since its result's shape depends on the data")
             reads = [None if index in call.statics else value and value.name for index, value in enumerate(node.inputs)]
-            steps.append((call, tuple(reads), tuple(value.name for value in node.outputs)))
+            steps.append(Step(call, tuple(reads), tuple(value.name for value in node.outputs)))
             results = [jax.ShapeDtypeStruct(result.static_shape, result.dtype) for result in call.results]
         env.update((value.name, result) for value, result in zip(node.outputs, results))
-    outputs = tuple(value.name for value in graph.outputs)
-    read = [*(name for _, reads, _ in steps for name in reads if name is not None), *outputs]
-    return Program(tuple(steps), {name: env[name] for name in read if isinstance(env[name], np.ndarray)}, outputs)
+    known = {name: array for name, array in env.items() if isinstance(array, np.ndarray)}
+    return with_channels_last(Program.of(steps, known, [value.name for value in graph.outputs]))
 
 
-_COMPILED: WeakKeyDictionary[Graph, tuple[list[str], dict[object, Callable[..., list[Tensor]]]]] = WeakKeyDictionary()
+class Compiled:
+    """A program for one set of input shapes. Call it inside `running()`, on arrays or tracers."""
+
+    def __init__(self, program: Program, weights: Mapping[str, Tensor]) -> None:
+        self.weights = weights
+        # Weights are arguments, so that XLA neither copies them into the program nor tries to fold them. Scalars go
+        # in, since an exponent of 2 or a factor of 1 makes for simpler code.
+        scalars = {name: array for name, array in program.known.items() if name not in weights}
+        self.guarded = [step for step in program.steps if KERNELS[step.call.op].guard]
+        self.seen = Program.of(self.guarded, program.known, ()).known
+        program = replace(program, known={})
+        self.function = jax.jit(lambda known, inputs: program(jax.tree.map(jnp.asarray, scalars) | known, inputs))
+
+    def __call__(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        results: list[Tensor] = self.function(self.weights, inputs)
+        return results
+
+    def guard(self, inputs: Mapping[str, Array]) -> None:
+        """Reject what can be seen without running anything, such as a token past the end of its table."""
+        seen = {**self.seen, **inputs}
+        for call, reads, writes, _ in self.guarded:
+            if (check := KERNELS[call.op].guard) and all(name is None or name in seen for name in reads):
+                try:
+                    check(
+                        call, *(call.statics.get(at) if name is None else seen[name] for at, name in enumerate(reads))
+                    )
+                except ExecutionError as error:
+                    raise ExecutionError(f"the {call.op} node that gives {writes[0]!r}: {error}") from None
+
+
+class _Programs:
+    """All that was compiled for one graph. It holds no reference to the graph, which may then be freed."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.shaping = shaping_values(graph)
+        self.compiled: dict[object, Compiled] = {}
+        self.varying = {value.name for value in graph.inputs}
+        for node in graph.nodes:
+            if any(value.name in self.varying for value in node.operands):
+                self.varying.update(value.name for value in node.outputs)
+        self.fixed = graph.values.keys() - self.varying
+        # Programs for different shapes share their weights on the device.
+        self.placed: dict[tuple[str, bool], Tensor] = {}
+
+    def place(self, name: str, array: Array, wide: bool) -> Tensor:
+        if (name, wide) in self.placed:
+            return self.placed[name, wide]
+        if not array.flags.c_contiguous or array.ctypes.data % 64:
+            array = dtypes.frozen_copy(array)
+        with jax.ensure_compile_time_eval():
+            placed = jax.device_put(array)
+        if name.partition("\0")[0] in self.fixed:
+            self.placed[name, wide] = placed
+        return placed
+
+
+_PROGRAMS: WeakKeyDictionary[Graph, _Programs] = WeakKeyDictionary()
+
+
+def _programs(graph: Graph) -> _Programs:
+    if graph not in _PROGRAMS:
+        _PROGRAMS[graph] = _Programs(graph)
+    return _PROGRAMS[graph]
+
+
+def shaping_names(graph: Graph) -> Collection[str]:
+    """`shaping_values`, remembered. A program is compiled for each content of such an input."""
+    return _programs(graph).shaping
+
+
+def compiled_for(graph: Graph, inputs: Mapping[str, Tensor], wide: bool) -> tuple[Compiled, dict[str, Tensor]]:
+    """The program for these inputs, and those of them that it takes. An input may stand in for a constant."""
+    programs = _programs(graph)
+    shaping, compiled = programs.shaping, programs.compiled
+    traced = {name: array for name, array in inputs.items() if name not in shaping}
+    key = wide, tuple((name, array.shape, name in shaping and array.tobytes()) for name, array in inputs.items())
+    if key not in compiled:
+        if len(compiled) >= _PROGRAMS_A_GRAPH:
+            del compiled[next(iter(compiled))]
+        given = {
+            name: jax.ShapeDtypeStruct(array.shape, array.dtype) if name in traced else array.copy()
+            for name, array in inputs.items()
+        }
+        with jax.ensure_compile_time_eval():
+            program = stage(graph, given, wide)
+        weights = {name: programs.place(name, array, wide) for name, array in program.known.items() if array.size > 1}
+        compiled[key] = Compiled(program, weights)
+    return compiled[key], traced
 
 
 def run_jit(graph: Graph, inputs: Mapping[str, Array], *, wide: bool = False) -> dict[str, Array]:
-    if graph not in _COMPILED:
-        _COMPILED[graph] = shaping_inputs(graph), {}
-    shaping, programs = _COMPILED[graph]
-    inputs = {name: widen(array) if wide else array for name, array in inputs.items()}
-    traced = {name: array for name, array in inputs.items() if name not in shaping}
-    key = wide, tuple((array.shape, name in shaping and array.tobytes()) for name, array in inputs.items())
     with running():
-        if key not in programs:
-            if len(programs) >= _PROGRAMS_A_GRAPH:
-                del programs[next(iter(programs))]
-            abstract = {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in traced.items()}
-            program = stage(graph, {name: inputs[name].copy() for name in shaping} | abstract, wide)
-            # Weights are arguments, so that XLA neither copies them into the program nor tries to fold them.
-            programs[key] = partial(jax.jit(program.__call__), jax.tree.map(jnp.asarray, dict(program.known)))
-        results = programs[key](traced)
+        compiled, traced = compiled_for(graph, {name: widen(x) if wide else x for name, x in inputs.items()}, wide)
+        compiled.guard(traced)
+        results = compiled(traced)
     return {value.name: np.asarray(result) for value, result in zip(graph.outputs, results)}

@@ -14,6 +14,7 @@ from npulab.ir import OPS, Array, DType, ExecutionError, Node, ShapeError, Tenso
 from npulab.ir.graph import fingerprint
 from npulab.ir.inference import infer
 from npulab.ir.limits import check_tensor_bytes
+from npulab.ir.ops.control import CONTROL_OPS, static_operands
 
 Tensor = Any  # a NumPy array, a JAX array or a tracer
 Function = Callable[..., Any]
@@ -126,6 +127,8 @@ def make_call(node: Node, operands: Sequence[Tensor], wide: bool) -> Call:
 
 
 def static_positions(node: Node) -> list[int]:
+    if node.op in CONTROL_OPS:
+        return [index for index in sorted(static_operands(node)) if node.inputs[index] is not None]
     return [index for index in OPS[node.op].static if index < len(node.inputs) and node.inputs[index] is not None]
 
 

@@ -16,10 +16,10 @@ from npulab.ir import Array, DType, ExecutionError, dtypes
 from npulab.ir.ops.conv import Slide, slides
 
 
-def _window(call: Call, x: Tensor) -> list[Slide]:
+def pool_window(call: Call, sizes: Sequence[int]) -> list[Slide]:
     if call.op.startswith("Global"):
-        return [Slide(size, 1, 1, 0, 0, 1) for size in x.shape[2:]]
-    return slides(x.shape[2:], call["kernel_shape"], call.attrs)
+        return [Slide(size, 1, 1, 0, 0, 1) for size in sizes]
+    return slides(sizes, call["kernel_shape"], call.attrs)
 
 
 def _lowest(dtype: DType) -> float:
@@ -37,7 +37,7 @@ def _sums(call: Call, x: Tensor) -> Tensor:
         return x.sum(tuple(range(2, x.ndim)), keepdims=True)
     if 0 in call.shape:
         return jnp.zeros(call.shape, x.dtype)
-    window = _window(call, x)
+    window = pool_window(call, x.shape[2:])
     kernel, strides, dilations = ((1, 1, *field) for field in list(zip(*window))[:3])
     amounts = [(0, 0), (0, 0), *padding(x.shape[2:], window)]
     return lax.reduce_window(x, np.zeros((), x.dtype), lax.add, kernel, strides, amounts, None, dilations)
@@ -52,10 +52,15 @@ def _counts(sizes: Sequence[int], window: Sequence[Slide], with_pads: bool) -> A
     return reduce(np.multiply.outer, counts, np.ones((), np.int64))
 
 
+def averaged(call: Call, sums: Tensor, sizes: Sequence[int], trailing: int = 0) -> Tensor:
+    """Each window's sum over its count, where `trailing` axes follow the spatial ones."""
+    counts = _counts(sizes, pool_window(call, sizes), bool(call.attrs.get("count_include_pad")))
+    return sums / counts.astype(sums.dtype).reshape(counts.shape + (1,) * trailing)
+
+
 @kernel("AveragePool", "GlobalAveragePool")
 def average_pool(call: Call, x: Tensor) -> Tensor:
-    counts = _counts(x.shape[2:], _window(call, x), bool(call.attrs.get("count_include_pad")))
-    return _sums(call, x) / counts.astype(x.dtype)
+    return averaged(call, _sums(call, x), x.shape[2:])
 
 
 @kernel("LpPool", "GlobalLpPool")
@@ -73,7 +78,7 @@ def global_max_pool(call: Call, x: Tensor) -> Tensor:
 def max_pool(call: Call, x: Tensor) -> Tensor:
     if 0 in call.shape:
         return [jnp.zeros(call.shape, result.dtype) for result in call.results]
-    window = _window(call, x)
+    window = pool_window(call, x.shape[2:])
     seen = patches(x, window, _lowest(x.dtype))
     largest = _largest(seen, (2,))
     if len(call.results) == 1:
