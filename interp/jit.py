@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from npulab.interp.channels_last import with_channels_last
-from npulab.interp.kernel import KERNELS, Tensor, static_positions
+from npulab.interp.kernel import KERNELS, Tensor, apply, static_positions
 from npulab.interp.layout import without_layouts
 from npulab.interp.program import Program, Step
 from npulab.interp.step import call_for, read_constant, run_node, running, widen
@@ -44,11 +45,14 @@ def stage(graph: Graph, inputs: Mapping[str, Any], wide: bool) -> Program:
         else:
             settled = all(isinstance(operands[index], np.ndarray) for index in static_positions(node))
             call = call_for(node, operands, wide) if settled else None
-            if call is None or not all(result.is_static for result in call.results):
+            if call is None or not (has_trait(node, Trait.MOVEMENT) or all(each.is_static for each in call.results)):
                 raise UnsupportedError(f"{node!r} in jit mode, since its result's shape depends on the data")
             reads = [None if index in call.statics else value and value.name for index, value in enumerate(node.inputs)]
             steps.append(Step(call, tuple(reads), tuple(value.name for value in node.outputs)))
-            results = [jax.ShapeDtypeStruct(result.static_shape, result.dtype) for result in call.results]
+            if all(each.is_static for each in call.results):
+                results = [jax.ShapeDtypeStruct(each.static_shape, each.dtype) for each in call.results]
+            else:
+                results = jax.eval_shape(partial(apply, call), *operands)
         env.update((value.name, result) for value, result in zip(node.outputs, results))
     known = {name: array for name, array in env.items() if isinstance(array, np.ndarray)}
     return with_channels_last(Program.of(steps, known, [value.name for value in graph.outputs]))
@@ -103,7 +107,7 @@ class _Programs:
             return self.placed[name, wide]
         if not array.flags.c_contiguous or array.ctypes.data % 64:
             array = dtypes.frozen_copy(array)
-        with jax.ensure_compile_time_eval():
+        with jax.core.eval_context():
             placed = jax.device_put(array)
         if name.partition("\0")[0] in self.fixed:
             self.placed[name, wide] = placed
@@ -137,7 +141,7 @@ def compiled_for(graph: Graph, inputs: Mapping[str, Tensor], wide: bool) -> tupl
             name: jax.ShapeDtypeStruct(array.shape, array.dtype) if name in traced else array.copy()
             for name, array in inputs.items()
         }
-        with jax.ensure_compile_time_eval():
+        with jax.core.eval_context():
             program = stage(graph, given, wide)
         weights = {name: programs.place(name, array, wide) for name, array in program.known.items() if array.size > 1}
         compiled[key] = Compiled(program, weights)

@@ -35,7 +35,7 @@ _FUSED = AS_WRITTEN | {"xla_disable_hlo_passes": "algsimp,cpu-parallel-task-assi
 _BASIC = {"add", "sub", "mul", "div", "max", "min"}
 # Past this many files, the older half of the cache is deleted. A file has about 10 KB.
 _MOST_ENTRIES = 40_000
-_SUFFIX = ".xla"
+_SUFFIX = ".program"
 
 Signature = tuple[tuple[tuple[int, ...], DType] | None, ...]
 
@@ -73,10 +73,12 @@ def executable(function: Callable[..., Any], static: Hashable, signature: Signat
         lowered = traced.lower()
     # A second key, by the program itself, outlives changes to our source that leave this kernel alone.
     by_program = _entry(lowered.as_text(), str(lowered.in_tree))
-    compiled = _load(by_program)
-    entries = [by_call] if compiled else [by_call, by_program]
-    compiled = compiled or lowered.compile(_FUSED if _is_one_operation(traced.jaxpr) else AS_WRITTEN)
-    _store(entries, compiled)
+    if compiled := _load(by_program):
+        # Copied, since an executable that was loaded loses its code when it is serialized again.
+        _store([by_call], by_program.read_bytes)
+        return compiled
+    compiled = lowered.compile(_FUSED if _is_one_operation(traced.jaxpr) else AS_WRITTEN)
+    _store([by_call, by_program], lambda: pickle.dumps(serialize_executable.serialize(compiled)))
     return compiled
 
 
@@ -125,10 +127,10 @@ def _trim(folder: Path) -> None:
             entry.unlink(missing_ok=True)
 
 
-def _store(entries: Sequence[Path], compiled: Any) -> None:
+def _store(entries: Sequence[Path], serialize: Callable[[], bytes]) -> None:
     # A cache that cannot be written costs time, and nothing else.
     with suppress(OSError, InputError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
-        content = pickle.dumps(serialize_executable.serialize(compiled))
+        content = serialize()
         cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         _trim(cache_folder())
         for entry in entries:
