@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from npulab.interp.kernel import Call, Tensor, apply, as_dtype, kernel, namespace
 from npulab.interp.step import call_for, run_node
-from npulab.ir import OPS, Array, DType, ExecutionError, Node, TensorType, Value, dtypes
+from npulab.ir import OPS, Array, ExecutionError, Node, TensorType, Value, dtypes
 from npulab.ir.loop_nest import (
     BROADCAST,
     COMPUTE_TYPES,
@@ -24,6 +24,8 @@ from npulab.ir.loop_nest import (
     STORE,
     LoopNest,
     View,
+    last_writers,
+    poison,
 )
 
 _TENSOR_NODES: WeakKeyDictionary[Node, Node] = WeakKeyDictionary()
@@ -63,9 +65,7 @@ def _evaluate(nest: LoopNest, node: Node, inputs: list[Tensor], wide: bool) -> T
     result = namespace(result).broadcast_to(result, view.repeats)
     if node.op == STORE or view.is_nested:
         return result
-    # Elements of this on-chip tensor may share an address, and then the last one written is what consumers see.
-    _, places = np.unique(view.addresses(), return_inverse=True)
-    return result.reshape(-1)[_last_writers(places.ravel(), view.size)[places.reshape(view.repeats)]]
+    return result.reshape(-1)[view.survivors()]
 
 
 def compute(node: Node, operands: Sequence[Tensor], reduced: Sequence[int] = (), wide: bool = False) -> Tensor:
@@ -99,13 +99,9 @@ def _tensor_node(node: Node) -> Node:
     return _TENSOR_NODES[node]
 
 
-def _outermost_first(view: View) -> list[int]:
-    return sorted(range(len(view.axes)), key=lambda index: -view.strides[index])
-
-
 def _read(buffer: Tensor, view: View, offset: int) -> Tensor:
     if view.is_dense:
-        order = _outermost_first(view)
+        order = view.order
         block = buffer[offset : offset + view.size].reshape([view.repeats[index] for index in order])
         return block.transpose(np.argsort(order).tolist())
     if isinstance(buffer, np.ndarray):
@@ -121,22 +117,8 @@ def _window(buffer: Array, view: View, offset: int) -> Array:
 
 def _assemble(nest: LoopNest, output: Node, pieces: list[Tensor]) -> Tensor:
     """An Output's buffer once its Stores have run, in order. What none of them wrote is poison."""
-    shape, size, xp = output.output.type.static_shape, output.output.type.size, namespace(*pieces)
-    stores = [(nest.view(value), nest.body.producers[value.name].attrs["offset"]) for value in output.operands]
-    if len(stores) == 1 and (view := stores[0][0]).is_dense and view.size == size:
-        return pieces[0].transpose(_outermost_first(view)).reshape(shape)
-    addresses = np.concatenate([view.addresses(offset).ravel() for view, offset in stores])
-    elements = xp.concatenate([*(piece.reshape(-1) for piece in pieces), _poison(pieces[0].dtype)])
-    return elements[_last_writers(addresses, size)].reshape(shape)
-
-
-def _last_writers(addresses: Array, size: int) -> Array:
-    """For each address, the position of the last write to it, or -1."""
-    writers = np.full(size, -1)
-    np.maximum.at(writers, addresses, np.arange(addresses.size))
-    return writers
-
-
-def _poison(dtype: DType) -> Array:
-    junk = np.nan if dtype in dtypes.FLOATS else True if dtype == dtypes.BOOL else dtypes.info(dtype).max // 3 * 2
-    return np.array([junk]).astype(dtype)
+    shape = output.output.type.static_shape
+    if view := nest.sole_dense_store(output):
+        return pieces[0].transpose(view.order).reshape(shape)
+    elements = namespace(*pieces).concatenate([*(piece.reshape(-1) for piece in pieces), poison(pieces[0].dtype)])
+    return elements[last_writers(nest.stored_addresses(output), output.output.type.size)].reshape(shape)

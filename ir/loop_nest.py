@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from npulab.ir import dtypes
 from npulab.ir.dtypes import Array, DType
 from npulab.ir.graph import Graph, Node, Value
 from npulab.ir.types import TensorType
@@ -65,6 +66,19 @@ def dense_strides(repeats: Sequence[int]) -> tuple[int, ...]:
     return tuple(0 if repeat == 1 else math.prod(repeats[index + 1 :]) for index, repeat in enumerate(repeats))
 
 
+def last_writers(addresses: Array, size: int) -> Array:
+    """For each address below `size`, the position of the last write to it, or -1."""
+    writers = np.full(size, -1)
+    np.maximum.at(writers, addresses, np.arange(addresses.size))
+    return writers
+
+
+def poison(dtype: DType) -> Array:
+    """What an Output holds where no Store wrote, as a list of one element."""
+    junk = np.nan if dtype in dtypes.FLOATS else True if dtype == dtypes.BOOL else dtypes.info(dtype).max // 3 * 2
+    return np.array([junk]).astype(dtype)
+
+
 @dataclass(frozen=True, slots=True)
 class View:
     """How a tensor lies along named axes. Its value's shape is `repeats`; `strides` count elements."""
@@ -103,6 +117,11 @@ class View:
         return sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
 
     @property
+    def order(self) -> list[int]:
+        """The positions of the axes, by falling stride."""
+        return sorted(range(len(self.axes)), key=lambda index: -self.strides[index])
+
+    @property
     def is_dense(self) -> bool:
         """Whether the addresses are 0 to size - 1, each once, in whatever order."""
         return self.is_nested and self.reach == (0, self.size - 1)
@@ -123,6 +142,11 @@ class View:
         for repeat, stride in zip(self.repeats, self.strides):
             total = total[..., None] + xp.arange(repeat) * stride
         return total  # type: ignore[no-any-return]
+
+    def survivors(self) -> Array:
+        """For each element, the row-major position of the last one that was written to its address."""
+        _, places = np.unique(self.addresses().ravel(), return_inverse=True)
+        return last_writers(places, self.size)[places].reshape(self.repeats)
 
 
 @dataclass(frozen=True, slots=True)
@@ -179,6 +203,16 @@ class LoopNest:
     def is_scalar(self, value: Value) -> bool:
         """Whether the value comes straight from a Scalar, and so has no buffer."""
         return value.name in self.body.producers and self.body.producers[value.name].op == SCALAR
+
+    def sole_dense_store(self, output: Node) -> View | None:
+        """The view of an Output's one Store, if that writes each element exactly once."""
+        view = self.view(output.operands[0])
+        return view if len(output.operands) == 1 and view.is_dense and view.size == output.output.type.size else None
+
+    def stored_addresses(self, output: Node) -> Array:
+        """Every address that an Output's Stores write, in the order of writing."""
+        stores = [self.body.producers[value.name] for value in output.operands]
+        return np.concatenate([self.view(store.output).addresses(store.attrs["offset"]).ravel() for store in stores])
 
     @property
     def is_regular(self) -> bool:

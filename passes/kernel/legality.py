@@ -116,11 +116,9 @@ def _addresses(nest: LoopNest) -> Faults:
 
 
 def _coverage(nest: LoopNest, output: Node) -> Faults:
-    size = output.output.type.size
-    stores = [(nest.view(value), nest.body.producers[value.name].attrs["offset"]) for value in output.operands]
-    if len(stores) == 1 and stores[0][0].is_dense and stores[0][0].size == size:
+    if nest.sole_dense_store(output):
         return
-    writes = np.bincount(np.concatenate([view.addresses(offset).ravel() for view, offset in stores]), minlength=size)
+    writes = np.bincount(nest.stored_addresses(output), minlength=output.output.type.size)
     if writes.max() > 1:
         yield output, f"element {np.argmax(writes > 1)} is stored more than once"
     if writes.min() == 0:

@@ -9,16 +9,24 @@ from npulab.files import load, save
 from npulab.ir import ExecutionError, GraphBuilder
 from npulab.ir.kernel_builder import KernelBuilder
 from npulab.ir.loop_nest import ELEMENTWISE, View
+from npulab.ir.unfuse import unfused
 
-MODES = pytest.mark.parametrize("mode", ["step", "jit"])
+MODES = pytest.mark.parametrize("mode", ["step", "jit", "unfused"])
 
 
 def numbers(*shape, dtype="float32"):
     return np.random.default_rng(0).normal(size=shape).astype(dtype)
 
 
+def run(graph, inputs, mode, wide=False):
+    if mode == "unfused":
+        npulab.verify(graph := unfused(graph))
+        assert not any(node.op.startswith("kernel.") for node in graph.nodes)
+    return npulab.run(graph, inputs, "jit" if mode == "jit" else "step", wide=wide)
+
+
 def result(k, mode="step", wide=False, **inputs):
-    (array,) = npulab.run(k.build(), inputs, mode, wide=wide).values()
+    (array,) = run(k.build(), inputs, mode, wide).values()
     return array
 
 
@@ -44,7 +52,9 @@ def test_a_load_reads_offset_plus_index_times_stride(seed):
     k = KernelBuilder(a=sizes[0], b=sizes[1], c=sizes[2])
     k.output(k.store(k.load(k.data("x", dtype, (10, 13)), repeats=sizes, strides=strides, offset=64)))
     expected = [64 + np.dot(index, strides) for index in np.ndindex(*sizes)]
-    got = result(k, "jit" if seed < 4 else "step", x=np.arange(130).reshape(10, 13).astype(dtype))
+    got = result(
+        k, "jit" if seed < 4 else "unfused" if seed < 10 else "step", x=np.arange(130).reshape(10, 13).astype(dtype)
+    )
     assert got.shape == tuple(sizes) and got.ravel().tolist() == expected
 
 
@@ -56,7 +66,7 @@ def test_stores_permute_and_interleave(mode):
     even, odd = k.store(t, strides=(6, 2)), k.store(k.op("Neg", t), strides=(6, 2), offset=1)
     k.output(even, odd, shape=(2, 6), name="woven")
     x = numbers(2, 3)
-    got = npulab.run(k.build(), {"x": x}, mode)
+    got = run(k.build(), {"x": x}, mode)
     np.testing.assert_array_equal(got["transposed"], x.T)
     np.testing.assert_array_equal(got["woven"], np.stack([x, -x], -1).reshape(2, 6))
 
@@ -132,5 +142,5 @@ def test_a_kernel_among_tensor_ops_survives_a_file(mode, tmp_path):
     b = GraphBuilder(level="kernel")
     x = b.input("x", "float32", (2, 2))
     save(b.build(y=k.call(b, b.op("MatMul", x, numbers(2, 3)), numbers(3))), tmp_path / "k.npug")
-    got = npulab.run(load(tmp_path / "k.npug"), {"x": numbers(2, 2)}, mode)["y"]
+    got = run(load(tmp_path / "k.npug"), {"x": numbers(2, 2)}, mode)["y"]
     np.testing.assert_allclose(got, numbers(2, 2) @ numbers(2, 3) * numbers(3), 1e-5)

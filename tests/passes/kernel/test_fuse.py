@@ -10,6 +10,7 @@ from npulab.hw_model import estimate
 from npulab.ir import GraphBuilder, ShapeError, verify
 from npulab.ir.loop_nest import FUSED, REDUCTIONS, LoopNest
 from npulab.ir.marks import NO_TASK
+from npulab.ir.unfuse import unfused
 from npulab.passes import Context
 from npulab.passes.base import schedule
 from npulab.passes.kernel import ENGINES, FuseKernels, fuse, hardware_faults
@@ -128,6 +129,7 @@ def test_random_graphs_with_fan_out(seed, tmp_path, monkeypatch):
     before = random_graph(seed)
     after = npulab.optimize(before, schedule(ENGINES), check=False).graph
     assert_agrees_with_onnxruntime(before, after, tmp_path, tolerance=1e-4)
+    assert_agrees_with_onnxruntime(before, unfused(after), tmp_path, tolerance=1e-4)
     assert hardware_faults(after) == [] and FUSED in [node.op for node in after.nodes]
     for nest in (LoopNest.of(node) for node in after.nodes if node.op == FUSED):
         reduced = {nest.reduced(node) for node in nest.body.nodes if node.op in REDUCTIONS}
@@ -184,14 +186,17 @@ def test_what_is_known_at_compile_time_or_empty_stays():
     assert fused(graph).nodes == graph.nodes
 
 
-def test_elementwise_ops_fuse_in_a_blocked_layout():
+@pytest.mark.parametrize("format", ["NCHW", "NHWC"])
+def test_elementwise_ops_fuse_in_a_blocked_layout(format):
     b = GraphBuilder(level="device")
-    blocked = b.op("TransData", b.input("x", "float32", (1, 5, 3, 3), "NCHW"), dst_format="NC1HWC0")
-    before = b.build(b.op("TransData", b.op("Exp", b.op("Add", blocked, 1.0)), dst_format="NCHW"))
+    blocked = b.op("TransData", b.input("x", "float32", (1, 5, 3, 3), format), dst_format="NC1HWC0")
+    before = b.build(b.op("TransData", b.op("Exp", b.op("Add", blocked, 1.0)), dst_format=format))
     after = fused(before)
     assert ops(after) == "TransData Fused TransData" and after.nodes[1].output.type.format == "NC1HWC0"
     x = inputs_for(before)["x"]
-    np.testing.assert_allclose(*npulab.run(after, {"x": x}).values(), np.exp(x + 1), 1e-6)
+    for graph in (after, unfused(after)):
+        verify(graph)
+        np.testing.assert_allclose(*npulab.run(graph, {"x": x}).values(), np.exp(x + 1), 1e-6)
 
 
 def test_a_float16_norm_still_computes_in_float32():
