@@ -4,6 +4,7 @@ from npulab.passes.base import Engine, Pass, Stage
 from npulab.passes.device.cancel_trans_data import CancelTransData
 from npulab.passes.device.choose_layouts import ChooseLayouts
 from npulab.passes.device.copy_conflicts import CopyConflicts
+from npulab.passes.device.drop_plan import DropPlan
 from npulab.passes.device.fix_shapes import FixShapes
 from npulab.passes.device.local_engine import LOCAL_ENGINE, MarkPhonyOps
 from npulab.passes.device.no_task import check_legality
@@ -17,7 +18,7 @@ _HOOKS: dict[Stage, list[Pass]] = {
 }
 ENGINES: tuple[Engine, ...] = (Engine("device", _HOOKS, level="device"), LOCAL_ENGINE)
 # Passes that no engine runs, but a user may ask for.
-OPTIONAL: tuple[Pass, ...] = ()
+OPTIONAL: tuple[Pass, ...] = (DropPlan(),)
 # Lower levels change the graph again, so this ends every pipeline below the graph level.
 PLAN_MEMORY = PlanMemory()
 
@@ -26,6 +27,7 @@ __all__ = [
     "CancelTransData",
     "ChooseLayouts",
     "CopyConflicts",
+    "DropPlan",
     "FixShapes",
     "MarkPhonyOps",
     "PlanMemory",

@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from npulab.interp.layout import to_origin, to_storage
-from npulab.ir import Emitter, Node, TensorType, Value
+from npulab.ir import Emitter, Graph, Node, TensorType, Value
 from npulab.ir.layout import layout_of
 from npulab.ir.types import BLOCKED_FORMATS
+from npulab.passes.base import Context
+from npulab.passes.device.drop_plan import unplanned_if_changed
 from npulab.passes.rewrite import Replacement, RewritePass, Rewriter
 
 
@@ -17,6 +19,9 @@ class CancelTransData(RewritePass):
 
     name = "cancel-trans-data"
     exact = True
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        return unplanned_if_changed(graph, super().run(graph, context))
 
     def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
         if node.op != "TransData":

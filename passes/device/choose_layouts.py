@@ -13,6 +13,7 @@ from npulab.ir.layout import default_c0, stored_as, uses_layouts
 from npulab.ir.marks import NO_TASK
 from npulab.passes.base import Context, Pass
 from npulab.passes.device.cancel_trans_data import converted
+from npulab.passes.device.drop_plan import without_plan
 from npulab.passes.device.fix_shapes import at_device_level
 from npulab.passes.rewrite import map_subgraphs
 
@@ -72,7 +73,7 @@ class ChooseLayouts(Pass):
                 choices |= chain
             else:
                 context.note(f"the chain from {graph.node(next(iter(chain)))!r} stays plain: converting costs more")
-        return at_device_level(converter.apply(graph, choices)) if choices else graph
+        return at_device_level(without_plan(converter.apply(graph, choices))) if choices else graph
 
 
 def _c0(chip: hw_model.Chip, dtype: DType) -> int:

@@ -8,6 +8,7 @@ from npulab.ir import Emitter, Graph, Node, Trait, Value, has_trait
 from npulab.ir.inference import map_values
 from npulab.ir.ops.cann import CONCATS
 from npulab.passes.base import Context, Pass
+from npulab.passes.device.drop_plan import unplanned_if_changed
 from npulab.passes.device.no_task import is_group
 from npulab.passes.rewrite import map_subgraphs
 
@@ -20,7 +21,7 @@ class CopyConflicts(Pass):
     exact = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        return copy_conflicts(graph, context)
+        return unplanned_if_changed(graph, copy_conflicts(graph, context))
 
 
 def copy_conflicts(graph: Graph, context: Context, *, boundary: bool = True) -> Graph:

@@ -9,6 +9,7 @@ from npulab.ir import Graph, Node, Trait, has_trait, specialize
 from npulab.ir.ops.control import with_typed_bodies
 from npulab.ir.order import without_dead_nodes
 from npulab.passes.base import Context, Pass
+from npulab.passes.device.drop_plan import without_plan
 from npulab.passes.graph.fold_constants import FoldConstants
 from npulab.passes.rewrite import Replacement, Rewriter, map_subgraphs
 
@@ -21,7 +22,7 @@ class FixShapes(Pass):
     exact = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        return _settled(specialize(graph, context.shapes), context)
+        return _settled(specialize(without_plan(graph), context.shapes), context)
 
 
 def _settled(graph: Graph, context: Context) -> Graph:

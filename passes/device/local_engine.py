@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from npulab.ir import Graph
 from npulab.passes.base import Context, Engine, Pass, Stage
 from npulab.passes.device.copy_conflicts import copy_conflicts
+from npulab.passes.device.drop_plan import without_plan
 from npulab.passes.device.no_task import PHONY, check_legality, marked
 from npulab.passes.rewrite import map_subgraphs
 
@@ -27,7 +28,7 @@ class MarkPhonyOps(Pass):
     def run(self, graph: Graph, context: Context) -> Graph:
         result = _marked(graph)
         # No plan can honour marks that put a tensor in two places, so those copies cannot wait for a later pass.
-        return graph if result is graph else copy_conflicts(result, context, boundary=False)
+        return graph if result is graph else copy_conflicts(without_plan(result), context, boundary=False)
 
 
 def _marked(graph: Graph) -> Graph:

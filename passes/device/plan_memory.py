@@ -11,6 +11,7 @@ from npulab.ir.marks import OFFSET
 from npulab.ir.text import spell_bytes
 from npulab.passes.base import Context, Pass
 from npulab.passes.device.copy_conflicts import copy_conflicts
+from npulab.passes.device.drop_plan import without_plan
 from npulab.passes.device.fix_shapes import FixShapes
 
 
@@ -28,7 +29,7 @@ class PlanMemory(Pass):
         if graph.level == "graph":
             graph = FixShapes().run(graph, context)
         # Passes since the groups were made may have brought conflicts back, as by merging two equal pieces.
-        graph = copy_conflicts(graph, context)
+        graph = copy_conflicts(without_plan(graph), context)
         plan = hw_model.plan_memory(graph, in_place=self.in_place)
         sizes = map(spell_bytes, (plan.peak_bytes, plan.lower_bound, plan.weight_bytes))
         context.note("activations take {} (lower bound {}), and weights {}".format(*sizes))
@@ -37,10 +38,9 @@ class PlanMemory(Pass):
 
 def _recorded(graph: Graph, plan: hw_model.MemoryPlan) -> Graph:
     def placed(value: Value) -> Value:
-        marks = {key: item for key, item in value.marks.items() if key != OFFSET}
-        if value.type.is_static:
-            marks[OFFSET] = plan.offsets[value.name]
-        return value if marks == value.marks else replace(value, marks=marks)
+        return (
+            replace(value, marks={**value.marks, OFFSET: plan.offsets[value.name]}) if value.type.is_static else value
+        )
 
     nodes = []
     for node in graph.nodes:

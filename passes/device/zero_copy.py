@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from npulab.ir import Graph, Node, Trait, has_trait
 from npulab.passes.base import Context, Pass
 from npulab.passes.device.copy_conflicts import copy_conflicts
+from npulab.passes.device.drop_plan import without_plan
 from npulab.passes.device.no_task import is_group, marked, obstacle
 from npulab.passes.rewrite import map_subgraphs
 
@@ -22,7 +23,7 @@ class ZeroCopy(Pass):
 
     def run(self, graph: Graph, context: Context) -> Graph:
         result = self._marked(graph, context)
-        return graph if result is graph else copy_conflicts(result, context)
+        return graph if result is graph else copy_conflicts(without_plan(result), context)
 
     def _marked(self, graph: Graph, context: Context) -> Graph:
         graph = map_subgraphs(graph, lambda body: self._marked(body, context))

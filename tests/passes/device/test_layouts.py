@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -7,7 +9,7 @@ import npulab
 from npulab import hw_model
 from npulab.files import load, save
 from npulab.ir import GraphBuilder, NpulabError
-from npulab.passes.device import CancelTransData, ChooseLayouts, FixShapes, PlanMemory
+from npulab.passes.device import CancelTransData, ChooseLayouts, FixShapes, PlanMemory, ZeroCopy
 
 
 def weight(*shape):
@@ -120,3 +122,32 @@ def test_shapes_are_fixed_and_folded():
     assert_same_results(graph, result, "step")
     with pytest.raises(NpulabError, match="dimension n of input 'x' is unbound"):
         apply(graph)
+
+
+def random_network(rng):
+    b = GraphBuilder()
+    pool = [b.input("x", "float32", (rng.choice([1, 2]), rng.choice([3, 16]), 4, 4))]
+    for _ in range(rng.randrange(3, 10)):
+        x, kind = rng.choice(pool[-3:]), rng.randrange(8)
+        peer = rng.choice([each for each in pool if each.shape == x.shape])
+        if kind < 2:
+            y = b.op("Conv", x, weight(rng.choice([1, 3, 16]), min(x.shape[1], 16), 1, 1)) if x.shape[1] < 17 else x
+        elif kind == 2:
+            y = b.op("Where", b.op("Less", x, peer), x, 0.5)
+        elif kind == 3:
+            y = b.op("Mul", x, weight(*rng.choice([(4,), (1, 1, 4, 4), (1, x.shape[1], 1, 1), (1,)])))
+        elif kind == 4:
+            y = b.op("Concat", x, peer, axis=1)
+        elif kind == 5:
+            y = b.op("Cast", b.op("Cast", x, to=rng.choice(["float16", "int8"])), to="float32")
+        else:
+            y = b.op("MatMul", x, peer) if kind == 6 else b.op("Transpose", x, perm=[0, 1, 3, 2])
+        pool.append(y)
+    return b.build(*dict.fromkeys([pool[-1], rng.choice(pool)]))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_forced_layouts_change_no_bit(seed):
+    graph = random_network(random.Random(seed))
+    result = apply(graph, ChooseLayouts(force=True), CancelTransData(), ZeroCopy(), PlanMemory()).graph
+    assert_same_results(graph, result)

@@ -3,17 +3,25 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from device_graphs import DEVICE_PASSES, apply, assert_same_results, count, feeds_for, notes, offset
+from device_graphs import DEVICE_PASSES, apply, assert_same_results, count, feeds_for, notes, offset, placed
 
 import npulab
 from npulab import hw_model
-from npulab.interp.memory import MemoryFault
+from npulab.interp.memory import MemoryFault, has_plan
 from npulab.ir import GraphBuilder, GraphError, NpulabError
 from npulab.ir.marks import NO_TASK
 from npulab.passes import Stage
 from npulab.passes import graph as graph_passes
 from npulab.passes.base import schedule
-from npulab.passes.device import LOCAL_ENGINE, MarkPhonyOps, PlanMemory, ZeroCopy, check_legality
+from npulab.passes.device import (
+    LOCAL_ENGINE,
+    CopyConflicts,
+    DropPlan,
+    MarkPhonyOps,
+    PlanMemory,
+    ZeroCopy,
+    check_legality,
+)
 
 SHARED = {"_no_task": True, "_output_reuse_input": True, "_reuse_input_on_dim_index": 0}
 CONCAT_MARKS = SHARED | {"_no_padding_continuous_input": True}
@@ -267,3 +275,25 @@ def test_random_groups_run_in_place(seed):
         result = apply(graph).graph
         assert_same_results(graph, result, wide=seed % 2 == 1)
         assert apply(result, *DEVICE_PASSES).graph.digest == result.digest
+
+
+def test_a_pass_that_changes_a_planned_graph_drops_the_plan():
+    planned = apply(pieces_of((2, 8), (2, 8), axis=0), PlanMemory()).graph
+    assert has_plan(planned) and apply(planned, MarkPhonyOps(), CopyConflicts()).graph is planned
+    assert not any(has_plan(apply(planned, each).graph) for each in (ZeroCopy(), DropPlan()))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_damaged_plan_gives_a_fault_or_the_right_numbers(seed):
+    rng, faults = random.Random(seed), 0
+    for _ in range(8):
+        graph = random_graph(rng)
+        planned = apply(graph).graph
+        for _ in range(10):
+            moved, target = rng.choices(list(planned.values), k=2)
+            damaged = placed(planned, **{moved: offset(planned, target) + rng.choice([0, 0, 4, 32, 512])})
+            try:
+                assert_same_results(graph, damaged)
+            except MemoryFault:
+                faults += 1
+    assert 20 < faults < 80
