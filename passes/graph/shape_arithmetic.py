@@ -87,14 +87,14 @@ def _plain_reshape(node: Node, rw: Rewriter) -> Replacement:
     if target.data is not None or shape is None or target.elements is None:
         return None
     if found := reshape_target(x, shape):
-        return rw.op("Reshape", x, found[0], allowzero=found[1])
+        return rw.add("Reshape", [x, found[0]], {"allowzero": found[1]})
     if node.attrs["allowzero"]:
         return None
     # A -1 that the model itself has is as safe as it was.
     own = dict(enumerate(x.shape or ()))
     entries = [0 if isinstance(size, SymDim) and size == own.get(i) else size for i, size in enumerate(target.elements)]
     if all(type(entry) is int for entry in entries):
-        return rw.op("Reshape", x, entries)
+        return rw.add("Reshape", [x, entries])
     # No entry copies a size. Say so, since the nodes that show it may go.
     copies_nothing = not {0, -1, None} & set(target.elements) and None not in shape
     return rw.op("Reshape", x, target, allowzero=1) if copies_nothing else None

@@ -10,6 +10,7 @@ from npulab.ir import Array, Dim, Graph, Node, Shape, Value, dtypes
 from npulab.passes.base import Context
 from npulab.passes.rewrite import RewritePass, Rewriter
 
+AFFINE = ("Add", "Sub", "Mul", "Div")
 VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 # In a narrower float, a step that a rewrite skips or reorders may be the one that overflows.
 WIDE_FLOATS = frozenset({dtypes.FLOAT32, dtypes.FLOAT64})

@@ -1,0 +1,135 @@
+"""Folds BatchNormalization, and any other constant scale and shift for each channel, into the weights before it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from npulab.ir import Array, Node, Value
+from npulab.passes.graph.tensor_rewrite import AFFINE, WIDE_FLOATS, TensorRewrite, operand, split_constant, with_attrs
+from npulab.passes.rewrite import Replacement, Rewriter
+
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+# Below this no product of an input, a weight and a scale overflows, in whichever order it is taken.
+_LARGEST = 2.0**40
+# Weights that other nodes read too are copied up to this size.
+_COPIED_BYTES = 2**20
+
+
+class _Layer(NamedTuple):
+    node: Node
+    weights: Array
+    bias: Array | None
+    axis: int  # of the channels in the result, from the end
+    channels: int
+
+
+@dataclass(frozen=True)
+class FoldAffine(TensorRewrite):
+    """Fold BatchNormalization and constant Mul, Div, Add and Sub into a Conv, ConvTranspose, Gemm or MatMul."""
+
+    name = "fold-affine"
+    changes_special_values = True  # an infinite input may now meet a weight of 0
+
+    def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
+        if node.op not in (*AFFINE, "BatchNormalization") or node.output.dtype not in WIDE_FLOATS:
+            return None
+        source = node.operands[0] if node.op not in AFFINE else (step := split_constant(node)) and step[0]
+        layer = _layer(source, rw) if source else None
+        # A MatMul has no bias of its own, so the Add behind it is already as short as can be.
+        if layer is None or (layer.node.op == "MatMul" and layer.bias is None and node.op in ("Add", "Sub")):
+            return None
+        with np.errstate(all="ignore"):
+            found = _step(node, layer) if node.op in AFFINE else _batch_norm(node, layer)
+        if found is None or not all(map(_is_moderate, (*found, layer.weights, layer.bias))):
+            return None
+        return _folded(layer, *found, rw)
+
+
+def _is_moderate(array: Array | None) -> bool:
+    return array is None or bool(array.min(initial=0) > -_LARGEST and array.max(initial=0) < _LARGEST)
+
+
+def _layer(value: Value, rw: Rewriter) -> _Layer | None:
+    node = rw.producer(value, *_LAYERS, "Add", sole_use=True)
+    if node and node.op == "Add":
+        step = split_constant(node)
+        product = step and rw.producer(step[0], "MatMul", sole_use=True)
+        layer = _layer(product.output, rw) if product else None
+        bias = _per_channel(step[1], layer) if step and layer else None
+        return layer._replace(bias=bias) if layer and bias is not None else None
+    if node is None or value.rank is None or any(each.data is None for each in node.operands[1:]):
+        return None
+    weights, bias = node.operands[1].data, (given := operand(node, 2)) and given.data
+    assert weights is not None
+    if weights.size == 0 or weights.ndim < 2:
+        return None
+    axis = 1 - value.rank if node.op.startswith("Conv") else -1
+    channels = (value.shape or ())[axis]
+    if type(channels) is not int:
+        return None
+    layer = _Layer(node, weights, bias, axis, channels)
+    if node.op != "Gemm" or bias is None:
+        return layer
+    row = _per_channel(bias, layer)
+    return None if row is None else layer._replace(bias=row * node.attrs["beta"])
+
+
+def _per_channel(constant: Array, layer: _Layer) -> Array | None:
+    """A constant as one number for each channel, if it broadcasts against the layer's result in that way."""
+    if constant.ndim > (layer.node.output.rank or 0):
+        return None
+    along = constant.shape[layer.axis] if constant.ndim >= -layer.axis else 1
+    fits = constant.size == along and along in (1, layer.channels)
+    return np.broadcast_to(constant.reshape(-1).astype(np.float64), layer.channels) if fits else None
+
+
+def _step(node: Node, layer: _Layer) -> tuple[Array | None, Array | None] | None:
+    """The scale and the shift of one arithmetic node."""
+    step = split_constant(node)
+    row = _per_channel(step[1], layer) if step else None
+    if row is None:
+        return None
+    return {"Mul": (row, None), "Div": (1 / row, None), "Add": (None, row), "Sub": (None, -row)}[node.op]
+
+
+def _batch_norm(node: Node, layer: _Layer) -> tuple[Array | None, Array | None] | None:
+    rows = [value.data for value in node.operands[1:] if value.data is not None and value.shape == (layer.channels,)]
+    if len(rows) < 4 or node.attrs["training_mode"] or len(node.outputs) > 1:
+        return None
+    if (layer.node.output.rank or 0) + layer.axis != 1:
+        return None
+    gain, offset, mean, variance = (row.astype(np.float64) for row in rows)
+    scale = gain / np.sqrt(variance + node.attrs["epsilon"])
+    return scale, offset - mean * scale
+
+
+def _folded(layer: _Layer, scale: Array | None, shift: Array | None, rw: Rewriter) -> Value | None:
+    node, bias = layer.node, layer.bias
+    x, weights = node.operands[:2]
+    if scale is not None:
+        if rw.uses(weights) > 1 and layer.weights.nbytes > _COPIED_BYTES:
+            return None
+        weights = rw.constant(layer.weights * _along_weights(scale, layer), x.dtype, name=weights.name)
+        bias = None if bias is None else bias * scale
+    if shift is not None:
+        bias = shift if bias is None else bias + shift
+    offsets = None if bias is None else rw.constant(bias, x.dtype, name=f"{node.operands[1].name}.bias")
+    if node.op == "MatMul":
+        result = rw.add("MatMul", [x, weights], name=node.name).output
+        return rw.add("Add", [result, offsets]).output if offsets else result
+    return with_attrs(rw, node, [x, weights, offsets], **({"beta": 1.0} if node.op == "Gemm" else {})).output
+
+
+def _along_weights(scale: Array, layer: _Layer) -> Array:
+    """The channels' scales in a shape that broadcasts against the weights."""
+    node, weights = layer.node, layer.weights
+    if node.op == "ConvTranspose":
+        # Its weights are [inputs, outputs of one group, ...], with the groups stacked along the inputs.
+        groups = node.attrs["group"]
+        rows = np.repeat(scale.reshape(groups, -1), weights.shape[0] // groups, axis=0)
+        return rows.reshape(rows.shape + (1,) * (weights.ndim - 2))
+    leads = node.op == "Conv" or (node.op == "Gemm" and node.attrs["transB"])
+    return scale.reshape((-1,) + (1,) * (weights.ndim - 1)) if leads else scale

@@ -1,0 +1,89 @@
+"""Joins and cancels transposes, across elementwise ops too."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from npulab.ir import Graph, Node, Trait, Value, has_trait
+from npulab.passes.graph.tensor_rewrite import AFFINE, TensorRewrite, keeps_shape, split_constant, with_attrs
+from npulab.passes.rewrite import Replacement, Rewriter
+
+_AFFINE_STEPS = 6
+
+
+@dataclass(frozen=True)
+class Transposes(TensorRewrite):
+    """Join transposes, and move one behind elementwise ops where it meets another or parts a Conv from its bias."""
+
+    name = "transposes"
+    exact = True
+
+    def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
+        if has_trait(node, Trait.ELEMENTWISE):
+            return _sunk(node, rw)
+        inner = rw.producer(node.operands[0], "Transpose") if node.op == "Transpose" else None
+        first, second = inner and permutation(inner), inner and permutation(node)
+        if not inner or not first or not second:
+            return None
+        perm = [first[axis] for axis in second]
+        return inner.operands[0] if perm == sorted(perm) else rw.op("Transpose", inner.operands[0], perm=perm)
+
+
+def permutation(transpose: Node) -> tuple[int, ...] | None:
+    perm: tuple[int, ...] | None = transpose.attrs["perm"]
+    rank = transpose.operands[0].rank
+    return tuple(reversed(range(rank))) if perm is None and rank is not None else perm
+
+
+def _sunk(node: Node, rw: Rewriter) -> Replacement:
+    makers = {value: rw.producer(value, "Transpose") for value in node.operands if value.data is None}
+    perms = {maker and permutation(maker) for maker in makers.values()}
+    perm = perms.pop() if len(perms) == 1 else None
+    if not perm or node.output.rank != len(perm):
+        return None
+    sources = {value: maker.operands[0] for value, maker in makers.items() if maker}
+    # One transpose of the full size must go for the one that comes.
+    if not any(rw.uses(value) == node.inputs.count(value) and _has_full_size(value, node) for value in sources):
+        return None
+    if node.name not in rw.once(_leading_to_transposes) and not _scales_convolution(node, sources, rw):
+        return None
+    inputs = [value and (sources.get(value) or _turned_back(value, perm, rw)) for value in node.inputs]
+    return rw.add("Transpose", with_attrs(rw, node, inputs).outputs, {"perm": perm}).output
+
+
+def _has_full_size(value: Value, node: Node) -> bool:
+    return all(other.shape == value.shape or keeps_shape(value, other) for other in node.operands)
+
+
+def _scales_convolution(node: Node, sources: dict[Value, Value], rw: Rewriter) -> bool:
+    """Whether the node is one of a few affine steps behind a convolution, into which they can then be folded."""
+    value = next(iter(sources.values()))
+    for _ in range(_AFFINE_STEPS):
+        step = split_constant(node) if node.op in AFFINE else None
+        maker = rw.producer(value)
+        if not step or not maker or not maker.operands:
+            break
+        if maker.op in ("Conv", "ConvTranspose"):
+            return True
+        node, value = maker, next((each for each in maker.operands if each.data is None), value)
+    return False
+
+
+def _turned_back(constant: Value, perm: tuple[int, ...], rw: Rewriter) -> Value:
+    assert constant.data is not None
+    if constant.data.size == 1:
+        return constant
+    aligned = constant.data.reshape((1,) * (len(perm) - constant.data.ndim) + constant.data.shape)
+    return rw.constant(aligned.transpose(np.argsort(perm)).copy(), name=constant.name)
+
+
+def _leading_to_transposes(graph: Graph) -> set[str]:
+    """The elementwise nodes from which a Transpose is reached through elementwise nodes alone."""
+    found: set[str] = set()
+    for node in reversed(graph.nodes):
+        readers = graph.consumers[node.output.name] if has_trait(node, Trait.ELEMENTWISE) else ()
+        if any(reader.op == "Transpose" or reader.name in found for reader in readers):
+            found.add(node.name)
+    return found
