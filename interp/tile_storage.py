@@ -1,0 +1,148 @@
+"""The memories of the tile machine: each core's buffers, and the global tensors of one kernel."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+
+from npulab.ir import Array, DType, ExecutionError, InputError, dtypes
+from npulab.ir.tile_iterations import Iterations
+from npulab.ir.tile_program import Raw, Target, Window
+
+POISON = 0xFF  # a NaN in every float type that has one
+
+
+@dataclass(eq=False)
+class Placement:
+    """One tile's stay in a buffer. Steps count as in `Observation.steps`."""
+
+    name: str
+    buffer: str
+    start: int  # in bytes, of the copy that it used
+    end: int
+    cores: tuple[int, ...]
+    first_step: int
+    last_step: int  # the last that read or wrote it
+
+
+@dataclass(eq=False)
+class _Home:
+    """Where a raw tensor's bytes are at present."""
+
+    storage: Array  # a row of bytes for each core, or one for all
+    start: int
+    scale: int
+    placement: Placement | None = None
+    reserved: range = range(0)  # with all its copies
+    cores: frozenset[int] = frozenset()
+    # The cores on which another tile has been put over it, and which.
+    lost: dict[int, Raw] = field(default_factory=dict)
+
+
+class Memories:
+    """Addresses are the chip's own. In a wide run each byte stands for `scale` bytes, so that a float64 has room."""
+
+    def __init__(self, target: Target, cores: int, wide: bool, scale: int) -> None:
+        self.target, self.cores, self.wide, self.scale = target, cores, wide, scale
+        self.peak_bytes: dict[str, int] = {}
+        self.placements: list[Placement] = []
+        self.step = 0
+        self._buffers: dict[str, Array] = {}
+        self._homes: dict[Raw, _Home] = {}
+        self._tenants: dict[str, dict[Raw, _Home]] = defaultdict(dict)
+        self._turns: dict[Raw, int] = defaultdict(int)
+
+    def held(self, dtype: DType) -> DType:
+        return dtypes.widened(dtype) if self.wide else dtype
+
+    def bind(self, raw: Raw, array: Array) -> None:
+        """Give a global tensor its contents."""
+        flat = np.ascontiguousarray(array, self.held(raw.value.dtype)).reshape(1, -1)
+        self._homes[raw] = _Home(flat.view(np.uint8), 0, self._growth(raw))
+
+    def _growth(self, raw: Raw) -> int:
+        return int(self.held(raw.value.dtype).itemsize // raw.value.dtype.itemsize)
+
+    def claim(self, raw: Raw, cores: list[int]) -> None:
+        """Make a raw tensor anew, with poison in all of it."""
+        if raw.memory == "gm":
+            rows = self.cores if raw.loop and raw.loop.cores > 1 else 1
+            storage = dtypes.aligned_empty((rows, raw.nbytes * self._growth(raw)), np.dtype(np.uint8))
+            storage[:] = _poison(raw.value.dtype, storage.shape[1], 1)
+            self._homes[raw] = _Home(storage, 0, self._growth(raw))
+            return
+        size, scale = self.target.slot_bytes(raw), self.scale
+        reserved = range(raw.address, raw.address + raw.buffers * size)
+        start, self._turns[raw] = raw.address + self._turns[raw] % raw.buffers * size, self._turns[raw] + 1
+        storage = self._buffer(raw.memory, reserved.stop)
+        rows_used = slice(cores[0], cores[-1] + 1) if cores[-1] - cores[0] < len(cores) else cores
+        storage[rows_used, start * scale : (start + size) * scale] = _poison(raw.value.dtype, size * scale, scale)
+        placement = Placement(raw.name, raw.memory, start, start + size, tuple(cores), self.step, self.step)
+        self.placements.append(placement)
+        home = _Home(storage, start * scale, scale, placement, reserved, frozenset(cores))
+        tenants = self._tenants[raw.memory]
+        for other, theirs in list(tenants.items()):
+            if theirs.reserved.start < reserved.stop and reserved.start < theirs.reserved.stop:
+                theirs.lost = dict.fromkeys(theirs.cores & home.cores, raw) | theirs.lost
+                if len(theirs.lost) == len(theirs.cores):
+                    del tenants[other]
+        self._homes[raw] = tenants[raw] = home
+
+    def _buffer(self, memory: str, end: int) -> Array:
+        if memory not in self._buffers:
+            self._buffers[memory] = np.empty((self.cores, self.target.buffers[memory] * self.scale), np.uint8)
+        # Nothing is addressed above the peak, so those pages are poisoned only when the peak reaches them.
+        if end > (peak := self.peak_bytes.get(memory, 0)):
+            self._buffers[memory][:, peak * self.scale : end * self.scale] = POISON
+            self.peak_bytes[memory] = end
+        return self._buffers[memory]
+
+    def contents(self, memory: str, core: int) -> Array:
+        """A copy of the bytes in one core's buffer."""
+        if memory not in self.target.buffers or not 0 <= core < self.cores:
+            raise InputError(f"the kernel has {', '.join(self.target.buffers)} on cores 0 to {self.cores - 1}")
+        copy = np.full(self.target.buffers[memory] * self.scale, POISON, np.uint8)
+        if used := self.peak_bytes.get(memory, 0) * self.scale:
+            copy[:used] = self._buffers[memory][core, :used]
+        return copy
+
+    def parts(self, window: Window, at: Iterations, cores: list[int], *, padded: bool = False) -> list[Array]:
+        """For each core, the window's valid part, as an array over the memory itself."""
+        home, stored = self._homes[window.raw], window.raw.value.dtype
+        if home.placement:
+            home.placement.last_step = self.step
+        if home.lost and (core := next((each for each in cores if each in home.lost), None)) is not None:
+            other = home.lost[core]
+            raise ExecutionError(
+                f"{window.raw.name!r}, at bytes {home.reserved.start:,} to {home.reserved.stop:,} of {window.memory}, "
+                f"has been overwritten by {other.name!r}, at {other.address:,}{at.spell(cores.index(core))}"
+            )
+        dtype, pitch, storage = self.held(stored), stored.itemsize * home.scale, home.storage
+        strides = [stride * pitch for stride in window.strides]
+        row = storage.shape[1] if len(storage) > 1 else 0
+        starts = (at(window.first) * pitch + home.start).tolist()
+        shapes = at.table(window.shape if padded else window.valid).tolist()
+        return [
+            np.empty(shape, dtype) if 0 in shape else np.ndarray(shape, dtype, storage, core * row + start, strides)
+            for core, start, shape in zip(cores, starts, shapes)
+        ]
+
+    def read(self, window: Window, at: Iterations, cores: list[int]) -> list[Array]:
+        parts, stored = self.parts(window, at, cores), window.raw.value.dtype
+        if window.dtype == stored:
+            return parts
+        return [part.astype(stored).view(window.dtype).astype(self.held(window.dtype)) for part in parts]
+
+
+def _poison(dtype: DType, nbytes: int, scale: int) -> Array | int:
+    return _integer_poison(dtype.itemsize * scale, nbytes) if dtype in dtypes.INTEGERS else POISON
+
+
+@lru_cache(maxsize=16)
+def _integer_poison(pitch: int, nbytes: int) -> Array:
+    """Integers have no NaN, so huge negative and huge positive ones take turns."""
+    pair = np.repeat(np.array([0x95, 0x6A], np.uint8), pitch)
+    return np.tile(pair, nbytes // len(pair) + 1)[:nbytes]

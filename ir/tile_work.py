@@ -1,0 +1,43 @@
+"""Counts what a tiled kernel does, without running it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from npulab.ir.graph import Node
+from npulab.ir.ops import tile
+from npulab.ir.tile_iterations import Space
+from npulab.ir.tile_verifier import verified_program
+
+
+@dataclass(frozen=True)
+class Work:
+    cores: int
+    peak_bytes: Mapping[str, int]  # in each buffer of one core
+    moved_bytes: Mapping[str, int]  # on each path, by all cores
+    macs: int
+    vector_elements: int
+
+
+def work_of(kernel: Node) -> Work:
+    program, target = verified_program(kernel.attrs["body"], kernel.attrs["chip"])
+    space, cores, macs, vector_elements = Space(), 1, 0, 0
+    peaks: Counter[str] = Counter()
+    moved: Counter[str] = Counter()
+    for step in program.walk():
+        at = space(step.loop)
+        if not at.count:
+            continue
+        cores = max(cores, step.core + (step.loop.cores if step.loop else 1))
+        sizes = [at.table(window.valid).prod(axis=1) for window in step.windows]
+        if (raw := step.creates) and raw.memory != "gm":
+            peaks[raw.memory] = max(peaks[raw.memory], raw.address + raw.buffers * target.slot_bytes(raw))
+        if step.path:
+            moved[step.path] += int(sizes[0].sum()) * step.moved_itemsize
+        elif step.node.op == "tile.MatMul":
+            macs += int((sizes[-1] * at(step.windows[0].valid[-1])).sum())
+        elif step.node.op not in ("tile.Alloc", *tile.ALIASES) and not step.node.attrs.get("in_place"):
+            vector_elements += max(int(each.sum()) for each in sizes)
+    return Work(cores, dict(peaks), dict(moved), macs, vector_elements)
