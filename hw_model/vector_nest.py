@@ -66,7 +66,7 @@ def trips(work: VectorKernel, chip: Chip, t: Columns) -> Columns:
     along = [np.ceil(size / t[str(axis)]) for axis, size in enumerate(work.shape)]
     tiles = math.prod(along)
     pieces = math.prod((along[axis] for axis in work.reduced), start=np.ones_like(tiles))
-    together = pieces if work.sweeps > 1 else 1  # tiles that must share a core
+    together = pieces if work.sweeps > 1 or not work.shares_rows else 1  # tiles that must share a core
     cores = np.minimum(tiles / together, t.get("cores", chip.vector_cores))
     return {f"tiles_{axis}": count for axis, count in enumerate(along)} | {
         "tiles": tiles,
@@ -102,8 +102,10 @@ def slots(work: VectorKernel, chip: Chip, t: Columns) -> list[tuple[str, str, Co
 def moved_bytes(work: VectorKernel, stream: Stream, t: Columns, written: bool = False) -> Any:
     """A stream is moved again for each tile along the axes that it does not span."""
     axes = [axis for axis in range(len(work.shape)) if not stream.along(axis)]
-    repeats = math.prod(t[f"tiles_{axis}"] for axis in axes if not (written and axis in work.reduced))
-    return stream.count(work.shape) * width(stream.dtype) * repeats * (1 if written else t["sweeps"])
+    once = written or stream.sweeps == 0
+    repeats = math.prod(t[f"tiles_{axis}"] for axis in axes if not (once and axis in work.reduced))
+    sweeps = 1 if once else np.minimum(t["sweeps"], stream.sweeps or work.sweeps)
+    return stream.count(work.shape) * width(stream.dtype) * repeats * sweeps
 
 
 def path_bytes(work: VectorKernel, chip: Chip, t: Columns) -> Columns:

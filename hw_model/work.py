@@ -134,6 +134,8 @@ class Stream:
     run: int | None = None
     # Elements for each point of the kernel, for an op whose tensors do not line up, such as a pool.
     share: float = 1.0
+    # In how many sweeps over a cut row it is read. 0 is once for the row, and None is in all of the kernel's.
+    sweeps: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", as_dtype(self.dtype))
@@ -160,6 +162,7 @@ class VectorKernel:
     reduced: tuple[int, ...] = ()  # axes
     # How often the reduced axes are swept if a tile cannot hold them whole: 1 for a sum, 2 for a norm, 3 for Softmax.
     sweeps: int = 1
+    shares_rows: bool = True  # whether, with one sweep, several cores may each reduce a piece of a row
 
     def __post_init__(self) -> None:
         for name in ("shape", "reads", "writes", "ops", "temps", "reduced"):
@@ -191,7 +194,7 @@ class VectorTiling:
         ub->gm: the window of every write
 
     Where `tile` cuts a reduced axis, a write that does not span that axis is stored once, after its last tile. With
-    several `sweeps`, such a row also stays on one core, and the reads are loaded again in each sweep.
+    several `sweeps`, such a row also stays on one core, and a read is loaded again in each sweep that needs it.
     A tail tile takes a whole slot, and moves its valid elements only.
     """
 

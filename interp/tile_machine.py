@@ -93,15 +93,14 @@ class Machine:
         if node.attrs.get("in_place"):
             return 0
         if node.op == "tile.FillPad":
-            for part, whole in zip(memories.parts(target, at, cores), memories.parts(target, at, cores, padded=True)):
+            wholes = memories.parts(target, at, cores, padded=True)
+            for part, whole, scalar in zip(memories.parts(target, at, cores), wholes, _scalars(sources[0], len(cores))):
                 kept = part.copy()
-                whole[...] = sources[0].reshape(())
+                whole[...] = scalar
                 part[...] = kept
             return 0
         results = self._results(step, sources, at, cores)
         if step.creates:
-            if node.op == "tile.Broadcast" or step.path == f"{target.memory}->{target.memory}":
-                results = [each.copy() for each in results]  # the new tile may lie over its own operand
             memories.claim(step.creates, cores)
         parts = memories.parts(target, at, cores)
         for part, result in zip(parts, results):
@@ -123,25 +122,15 @@ class Machine:
             return []
         if node.op in (*tile.COPIES, *tile.WRITES):
             return [part.transpose(perm) for part in sources[0]] if (perm := node.attrs.get("perm")) else sources[0]  # type: ignore[no-any-return]
-        valid = at.table(target.valid).tolist()
-        if node.op in ("tile.Fill", "tile.Broadcast"):
-            if not isinstance(step.sources[0], Window):
-                return [sources[0].reshape(())] * len(cores)
-            return self._broadcast(step.sources[0], valid, at, cores)
+        if node.op == "tile.Fill":
+            return _scalars(sources[0], len(cores))
         if node.op == "tile.MatMul":
             batch = self._multiply(step, sources, at, cores)
         elif node.op in ("tile.Reduce", "tile.Accumulate"):
             batch = self._reduce(step, sources[0], at, cores)
         else:
             batch = self._map(step, sources, len(cores))
-        return [_corner(each, shape) for each, shape in zip(batch, valid)]
-
-    def _broadcast(self, source: Window, valid: list[list[int]], at: Iterations, cores: list[int]) -> list[Array]:
-        # Along an axis that does not grow it reads as far as the result is valid, be that into padding.
-        tiles = self.memories.read(source, at, cores)
-        junk = np.nan if source.dtype in dtypes.FLOATS else np.array(-1).astype(source.dtype)
-        batch = _stacked(tiles, source.shape, junk)
-        return [_corner(each, shape[len(shape) - each.ndim :]) for each, shape in zip(batch, valid)]
+        return [_corner(each, shape) for each, shape in zip(batch, at.table(target.valid).tolist())]
 
     def _map(self, step: Step, sources: list[Any], count: int) -> Array:
         rank, operands = len(step.windows[-1].shape), []
@@ -177,7 +166,8 @@ class Machine:
         start = dtypes.aligned_empty((len(cores), *target.shape), self.memories.held(target.dtype))
         start[...] = 0
         so_far, continues = self.memories.parts(target, at, cores), (at(attrs["accumulate"]) != 0).tolist()
-        biases = _stacked(sources[2], step.windows[2].shape, 0) if len(sources) > 2 and not all(continues) else None
+        adds_bias = len(step.windows) > 3 and attrs["beta"] != 0 and not all(continues)
+        biases = _stacked(sources[2], step.windows[2].shape, 0) if adds_bias else None
         for row, each in enumerate(start):
             if continues[row]:
                 _corner(each, so_far[row].shape)[...] = so_far[row]
@@ -206,6 +196,11 @@ def _multiply_add(alpha: float, start: Tensor, a: Tensor, b: Tensor, factors: Te
     if factors is not None:
         start = start * factors.astype(start.dtype).reshape(-1, *(1,) * (start.ndim - 1))
     return ((start + (product if alpha == 1 else product * alpha)).astype(product.dtype),)
+
+
+def _scalars(source: Array | list[Array], count: int) -> list[Array]:
+    """A scalar for each core, out of a constant or of their tiles."""
+    return [np.resize(each, ()) for each in (source if isinstance(source, list) else [source] * count)]
 
 
 def _corner(array: Array, shape: Sequence[int]) -> Array:

@@ -243,6 +243,8 @@ class _Scope:
 
     def _step(self, node: Node, core: int) -> Step:
         step, attrs, op = Step(node, self.loop, core), node.attrs, node.op
+        cuts_window = op == "tile.View" or op in tile.COPIES
+        require(cuts_window or attrs.get("valid") != tile.TAIL, "it cuts no window, so it must spell its valid shape")
         if op in tile.UPDATES:
             self._update(step)
         elif op in tile.ALIASES:
@@ -251,9 +253,9 @@ class _Scope:
             source = _cut(step, self.window(node.operands[0]), attrs["from_offset"], attrs["shape"], attrs["valid"])
             step.sources = [source]
             self._create(step, attrs["memory"], tile.permuted(source.valid, attrs.get("perm")))
-        elif op in ("tile.Alloc", "tile.Fill", "tile.Broadcast"):
+        elif op in ("tile.Alloc", "tile.Fill"):
             step.sources = list(map(self._source, node.inputs))
-            self._create(step, attrs.get("memory", "ub"), attrs["valid"])
+            self._create(step, attrs["memory"], attrs["valid"])
         elif op == "tile.Reduce":
             step.sources = [source := self.window(node.operands[0])]
             reduced = [axis % len(source.shape) for axis in attrs["axes"]]
@@ -288,6 +290,8 @@ class _Scope:
         if step.node.op == "tile.View":
             cut = _cut(step, source, attrs["from_offset"], shape, attrs["valid"])
             return replace(cut, dtype=step.node.output.dtype)
+        if step.node.op == "tile.Broadcast":
+            return _stretched(source, shape, attrs["valid"])
         require(
             source.is_contiguous,
             f"its window {dims.spell(source.shape)} is not contiguous in {source.raw.name!r}, whose shape is "
@@ -314,15 +318,27 @@ class _Scope:
         self._renew(node, node.operands[0], node.output, version)
 
 
-def _cut(step: Step, parent: Window, offset: Indices, shape: tuple[int, ...], valid: Indices | None) -> Window:
+def _cut(step: Step, parent: Window, offset: Indices, shape: tuple[int, ...], valid: Any) -> Window:
     require(
         len(offset) == len(shape) == len(parent.shape),
         f"it takes a window {dims.spell(shape)} at {dims.spell(offset)} of a tensor of rank {len(parent.shape)}",
     )
+    if valid == tile.TAIL:
+        valid = tuple(dims.minimum(size, end - start) for size, end, start in zip(shape, parent.valid, offset))
     absolute = tuple(outer + inner for outer, inner in zip(parent.offset, offset))
     window = replace(parent, offset=absolute, shape=shape, valid=valid or shape)
     step.cuts.append((parent, offset, window))
     return window
+
+
+def _stretched(source: Window, shape: tuple[int, ...], valid: Indices | None) -> Window:
+    added = len(shape) - len(source.shape)
+    spans = [False] * added + [old == new for old, new in zip(source.shape, shape[added:])]
+    strides = tuple(stride * spanned for stride, spanned in zip((0,) * added + source.strides, spans))
+    extents = [old if spanned else size for old, size, spanned in zip((0,) * added + source.valid, shape, spans)]
+    return Window(
+        source.raw, source.dtype, (0,) * len(shape), shape, valid or tuple(extents), shape, strides, source.first
+    )
 
 
 def _shared_valid(shape: tuple[int, ...], operands: Sequence[Window]) -> Indices:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from npulab.ir.graph import Node
 from npulab.ir.ops import tile
 from npulab.ir.tile_iterations import Space
+from npulab.ir.tile_program import Program, Target
 from npulab.ir.tile_verifier import verified_program
 
 
@@ -21,8 +23,17 @@ class Work:
     vector_elements: int
 
 
+_COUNTED: WeakKeyDictionary[Program, Work] = WeakKeyDictionary()
+
+
 def work_of(kernel: Node) -> Work:
     program, target = verified_program(kernel.attrs["body"], kernel.attrs["chip"])
+    if program not in _COUNTED:
+        _COUNTED[program] = _count(program, target)
+    return _COUNTED[program]
+
+
+def _count(program: Program, target: Target) -> Work:
     space, cores, macs, vector_elements = Space(), 1, 0, 0
     peaks: Counter[str] = Counter()
     moved: Counter[str] = Counter()
@@ -40,4 +51,4 @@ def work_of(kernel: Node) -> Work:
             macs += int((sizes[-1] * at(step.windows[0].valid[-1])).sum())
         elif step.node.op not in ("tile.Alloc", *tile.ALIASES) and not step.node.attrs.get("in_place"):
             vector_elements += max(int(each.sum()) for each in sizes)
-    return Work(cores, dict(peaks), dict(moved), macs, vector_elements)
+    return Work(cores, dict(+peaks), dict(+moved), macs, vector_elements)

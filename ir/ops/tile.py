@@ -20,6 +20,8 @@ from npulab.ir.types import TensorType
 
 KERNEL = "tile.Kernel"
 LOOP = "tile.Loop"
+# As a valid shape: as much of the window as its operand has. None says that all of the tile is valid.
+TAIL = "tail"
 MEMORIES = ("gm", "l1", "l0a", "l0b", "l0c", "ub")
 # Each reduction that can go piece by piece, with the op that joins the pieces.
 JOINS = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
@@ -32,7 +34,7 @@ WRITES = ("tile.Assemble", "tile.CopyOut")
 # Ops whose result is the next version of their first operand's storage.
 UPDATES = (*WRITES, "tile.MatMul", "tile.Accumulate", "tile.FillPad")
 # Ops whose result is another window on their operand's storage.
-ALIASES = ("tile.View", "tile.Reshape", "tile.Strided")
+ALIASES = ("tile.View", "tile.Reshape", "tile.Strided", "tile.Broadcast")
 
 # Marks on values.
 ADDRESS = "address"  # where the tile starts in its buffer, in bytes
@@ -45,6 +47,7 @@ CORE = "core"  # the core that runs a node outside any loop over cores
 SUBGRAPH = "subgraph"
 DONT_TOUCH = "dont_touch"
 TILING = "tiling"  # on a kernel: what the hardware model chose
+PRICED = "priced"  # and the peak and moved bytes that it reported for that
 
 
 def untiled(kernel: Node) -> Node | None:
@@ -67,7 +70,7 @@ def require_indices(items: Any, what: str, rank: int | None = None) -> None:
 def _tile(dtype: DType, shape: Ints, valid: Any = None, memory: str = "gm") -> TensorType:
     require(memory in MEMORIES, f"the memory must be one of {', '.join(MEMORIES)}, not {memory!r}")
     require(dtypes.BITS[dtype] % 8 == 0, f"tiles are addressed in bytes, so they cannot hold {dtype.name}")
-    if valid is not None:
+    if valid not in (None, TAIL):
         require_indices(valid, "the valid shape", len(shape))
     return TensorType(dtype, shape)
 
@@ -170,6 +173,7 @@ def fill_pad(tile: Value, scalar: Value) -> TensorType:
 
 @define("tile.Broadcast", level="tile")
 def broadcast(x: Value, *, shape: Ints, valid: Any = None) -> TensorType:
+    """The same storage, read with stride 0 along the axes that grow."""
     require_stretches(x.shape, shape)
     return _tile(x.dtype, shape, valid)
 

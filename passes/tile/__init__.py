@@ -1,7 +1,22 @@
-"""Passes that lower a graph to the tile level."""
+"""Passes that lower a graph to the tile level, and rewrite its tiled kernels."""
 
-from npulab.passes.base import Engine, Pass
+from npulab.passes.base import Engine, Pass, Stage
+from npulab.passes.tile.builder import TileBuilder
+from npulab.passes.tile.common_operations import CommonOperationEliminate, TileOpError
+from npulab.passes.tile.tiling import TileKernels
+from npulab.passes.tile.unroll import UnrollTiles
 
-ENGINES: tuple[Engine, ...] = ()
+__all__ = [
+    "ENGINES",
+    "OPTIONAL",
+    "CommonOperationEliminate",
+    "TileBuilder",
+    "TileKernels",
+    "TileOpError",
+    "UnrollTiles",
+]
+
+_HOOKS = {Stage.ORIGINAL_GRAPH: [TileKernels()], Stage.FUSED_GRAPH: [CommonOperationEliminate()]}
+ENGINES: tuple[Engine, ...] = (Engine("tile", _HOOKS, level="tile"),)
 # Passes that no engine runs, but a user may ask for.
-OPTIONAL: tuple[Pass, ...] = ()
+OPTIONAL: tuple[Pass, ...] = (UnrollTiles(),)
