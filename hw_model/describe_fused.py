@@ -138,7 +138,7 @@ def _rounds(nest: LoopNest, long: set[str]) -> tuple[Round, ...]:
         stages[node.output.name] = ready + bool(reduced_axes(nest, node))
     rounds = []
     for stage in range(max(stages.values(), default=0) + 1):
-        short, needed, sweep = [], set(), []
+        short, needed, sweep = [], set[str](), []
         for node in reversed(nodes):
             name, reduces = node.output.name, bool(reduced_axes(nest, node))
             is_last = all(reader.op == OUTPUT for reader in nest.body.consumers[name])

@@ -121,7 +121,7 @@ class Machine:
         if node.op == "tile.Alloc":
             return []
         if node.op in (*tile.COPIES, *tile.WRITES):
-            return [part.transpose(perm) for part in sources[0]] if (perm := node.attrs.get("perm")) else sources[0]  # type: ignore[no-any-return]
+            return [part.transpose(perm) for part in sources[0]] if (perm := node.attrs.get("perm")) else sources[0]
         if node.op == "tile.Fill":
             return _scalars(sources[0], len(cores))
         if node.op == "tile.MatMul":
@@ -213,5 +213,5 @@ def _stacked(parts: Sequence[Array], shape: tuple[int, ...], filler: Any) -> Arr
     for row, part in enumerate(parts):
         if part.shape != shape:
             batch[row] = filler
-        batch[(row, *map(slice, part.shape))] = part
+        _corner(batch[row, ...], part.shape)[...] = part
     return batch

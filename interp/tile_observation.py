@@ -52,7 +52,7 @@ class Observation:
         steps, placements = [step._asdict() for step in self.steps], list(map(asdict, self.placements))
         return {"name": self.name, **tables, "steps": steps, "placements": placements}
 
-    def _table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]], str]:
+    def _table(self) -> tuple[tuple[str, ...], list[tuple[str, str, str]], str]:
         peaks = [
             (f"peak in {name}", spell_bytes(peak), f"{peak / self.buffer_bytes[name]:.0%}")
             for name, peak in self.peak_bytes.items()

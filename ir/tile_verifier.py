@@ -85,7 +85,7 @@ def _verify_memories(step: Step, target: Target) -> None:
         require(converts or source.dtype == result.dtype, f"this move cannot turn {source.dtype} into {result.dtype}")
         return
     if op == "tile.MatMul":
-        wanted = ["l0a", "l0b", "l1"][: len(windows) - 1] + ["l0c"]
+        wanted = ["l0a", "l0b", "l1", "l0c"] if len(windows) > 3 else ["l0a", "l0b", "l0c"]
     elif op in ("tile.Fill", "tile.FillPad"):
         wanted = ["ub"] * (len(windows) - 1)
     else:
@@ -121,7 +121,7 @@ def _verify_place(step: Step, target: Target) -> None:
     require(end <= size, f"{raw.name!r} ends {end - size:,} bytes past the {size:,} of {raw.memory}")
 
 
-def _first(faults: Array) -> int | None:
+def _first(faults: Any) -> int | None:
     rows = np.flatnonzero(faults.any(axis=1) if faults.ndim > 1 else faults)
     return int(rows[0]) if rows.size else None
 

@@ -16,7 +16,10 @@ __all__ = [
     "UnrollTiles",
 ]
 
-_HOOKS = {Stage.ORIGINAL_GRAPH: [TileKernels()], Stage.FUSED_GRAPH: [CommonOperationEliminate()]}
-ENGINES: tuple[Engine, ...] = (Engine("tile", _HOOKS, level="tile"),)
+ENGINES: tuple[Engine, ...] = (
+    Engine(
+        "tile", {Stage.ORIGINAL_GRAPH: [TileKernels()], Stage.FUSED_GRAPH: [CommonOperationEliminate()]}, level="tile"
+    ),
+)
 # Passes that no engine runs, but a user may ask for.
 OPTIONAL: tuple[Pass, ...] = (UnrollTiles(),)

@@ -193,4 +193,4 @@ class _Finder:
 
 
 def _subgraph(step: Step) -> Hashable:
-    return step.node.marks.get(tile.SUBGRAPH)  # type: ignore[no-any-return]
+    return step.node.marks.get(tile.SUBGRAPH)

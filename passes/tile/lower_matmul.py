@@ -51,7 +51,7 @@ def lower_matmul(b: TileBuilder, node: Node, cost: KernelCost) -> list[Value]:
         rows, columns = (row * m, m, extent(work.m, m, row * m)), (column * n, n, extent(work.n, n, column * n))
         one, (a_batch, b_batch) = (0, 1, 1), ((_source_batch(batch, own, batches), 1, 1) for own in batches)
         bias = copy("tile.CopyIn", bias_row, "bias", "l1", [one, one, columns]) if bias_row else None
-        whole = {"shape": (1, m, n), "valid": (1, rows[2], columns[2])}
+        whole: dict[str, Any] = {"shape": (1, m, n), "valid": (1, rows[2], columns[2])}
 
         def l1_step(outer: Known, c: Value) -> Value:
             start = outer * tiling.k_l1

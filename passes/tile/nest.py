@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from npulab.hw_model import KernelCost
 from npulab.ir import NpulabError, dims
@@ -16,7 +17,7 @@ class NotTiled(NpulabError):
     """Why a node stays whole."""
 
 
-def slot_places(cost: KernelCost) -> dict[str, dict[str, int]]:
+def slot_places(cost: KernelCost) -> dict[str, dict[str, Any]]:
     """The marks that put a tile in each of the model's slots, which lie back to back."""
     places, used = {}, Counter[str]()
     for slot in cost.slots:

@@ -78,8 +78,15 @@ def test_matmul_holds_and_moves_what_the_model_reported(m, n, k, batch, chip):
 
 @pytest.mark.parametrize(
     ("left", "right"),
-    [((2, 3, 19, 37), (37, 21)), ((19, 37), (3, 37, 21)), ((2, 1, 19, 37), (3, 37, 21)), ((37,), (2, 37, 5)), ((3, 5, 37), (37,)), ((37,), (37,))],
-)  # fmt: skip
+    [
+        ((2, 3, 19, 37), (37, 21)),
+        ((19, 37), (3, 37, 21)),
+        ((2, 1, 19, 37), (3, 37, 21)),
+        ((37,), (2, 37, 5)),
+        ((3, 5, 37), (37,)),
+        ((37,), (37,)),
+    ],
+)
 def test_batches_broadcast_and_vectors(left, right):
     assert_tiles_right(one_op("MatMul", left, right), SMALL, lambda a, b: np.asarray(a @ b))
 
