@@ -8,14 +8,14 @@ import os
 import re
 import tomllib
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from functools import cache
 from numbers import Real
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from npulab.hw_model.chip import BUFFERS, FIGURES, Accuracy, Chip
-from npulab.hw_model.coefficients import Coefficients
+from npulab.hw_model.coefficients import EFFECTS
 from npulab.ir import InputError
 from npulab.ir.files import PathLike, read_text, replacing
 
@@ -23,7 +23,6 @@ ChipLike: TypeAlias = Chip | PathLike
 VERSION = 1
 FOLDER = Path(__file__).parent / "chips"
 BUILT_IN = tuple(sorted(path.stem for path in FOLDER.glob("*.toml")))
-EFFECTS = {item.name: item.metadata for item in fields(Coefficients)}
 _ALIASES = {"310p3": "310p", "950pr9589": "950pr"}
 _UNITS = {"": 1, "b": 1, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _SECTIONS = ("version", "name", "base", "fitted_on", "coefficients", "accuracy", "sources")
@@ -42,7 +41,7 @@ def load_chip(chip: ChipLike = "910b2", /, **changes: Any) -> Chip:
         pairs = (setting.split("=", 1) for setting in settings)
         changes = {name.strip(): text.strip() for name, text in pairs} | changes
     if not isinstance(chip, Chip):
-        name = _built_in_name(chip) if isinstance(chip, str) else None
+        name = built_in_name(chip) if isinstance(chip, str) else None
         if name is None and not os.path.exists(chip) and not Path(chip).suffix:
             raise InputError(f"no chip is named {str(chip)!r}; give a chip file or one of {', '.join(BUILT_IN)}")
         chip = _built_in(name) if name else _read(Path(chip))
@@ -69,7 +68,7 @@ def _spelled(name: str, figure: Any) -> Any:
     return figure
 
 
-def _built_in_name(typed: str) -> str | None:
+def built_in_name(typed: str) -> str | None:
     name = re.sub(r"[\s_-]", "", typed.lower()).removeprefix("ascend")
     name = _ALIASES.get(name, name)
     return name if name in BUILT_IN else None
@@ -102,7 +101,7 @@ def _from_table(table: dict[str, Any], stem: str) -> Chip:
     figures = {name: _figure(name, table[name]) for name in FIGURES if name in table}
     name = str(table.get("name", stem))
     if "base" in table:
-        if not (base := _built_in_name(str(table["base"]))):
+        if not (base := built_in_name(str(table["base"]))):
             raise InputError(f"base must be one of {', '.join(BUILT_IN)}, not {table['base']!r}")
         chip = replace(_built_in(base), name=name, **figures)
     elif missing := [name for name in FIGURES if name not in figures]:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from npulab.hw_model.describe_vector import data_operands, flat_kernel
+from npulab.hw_model.instructions import RAGGED_TRANSPOSE, ROW_MOVE, SHORT_RUN, TRANSPOSE
 from npulab.hw_model.launch import Launch, describes, logical
-from npulab.hw_model.work import Stream, VectorKernel
+from npulab.hw_model.work import CUBE_ROWS, Stream, VectorKernel
 from npulab.ir import Node, Value
 from npulab.ir.types import BLOCKED_FORMATS
 
@@ -63,9 +64,12 @@ def permutation(x: Value, shape: Sequence[int], perm: Sequence[int]) -> Launch:
         return Launch("movement", VectorKernel((count,), (whole,), (whole,)), [x])
     source, target = (math.prod(shape[kept[place]] for place in group) for group in (max(groups), groups[-1]))
     if max(groups) is groups[-1]:
-        return Launch("movement", VectorKernel((count,), (replace(whole, run=source),), (whole,)), [x])
-    load, store = _with_runs((whole, whole), (source, target))
-    return Launch("movement", VectorKernel((count,), (load,), (store,), (("Transpose", whole),)), [x])
+        ops = [(ROW_MOVE, replace(whole, share=1 / source))]
+    else:
+        ops = [(RAGGED_TRANSPOSE if source % CUBE_ROWS or target % CUBE_ROWS else TRANSPOSE, whole)]
+        if groups[-2] is not max(groups):  # a tile's rows do not follow one another in the result
+            ops.append((SHORT_RUN, replace(whole, share=1 / min(source, target))))
+    return Launch("movement", VectorKernel((count,), (whole,), (whole,), tuple(ops)), [x])
 
 
 @describes("Transpose")
@@ -91,7 +95,7 @@ def trans_data(node: Node) -> list[Launch]:
     if formats & {"FRACTAL_NZ", "NHWC"} and formats & set(BLOCKED_FORMATS):
         work = replace(work, writes=_with_runs(work.writes, [16 * blocked.type.static_shape[-1]]))
     elif len(formats) > 1:
-        work = replace(work, ops=(("Transpose", Stream(x.dtype)),))
+        work = replace(work, ops=((TRANSPOSE, Stream(x.dtype)),))
     return [Launch("movement", work, [x])]
 
 

@@ -6,22 +6,15 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from npulab.hw_model.instructions import is_known
+from npulab.hw_model.instructions import instructions, is_known
 from npulab.hw_model.launch import Launch, describes, logical
 from npulab.hw_model.work import Stream, VectorKernel
 from npulab.ir import OPS, Node, Value
 from npulab.ir.dtypes import BITS, FLOAT32, FLOATS
 
 Ints = tuple[int, ...]
-# For each norm: its sweeps, and what it does to every element.
-_NORMS = {
-    "Softmax": (3, "ReduceMax Sub Exp ReduceSum Div"),
-    "LogSoftmax": (3, "ReduceMax Sub Exp ReduceSum Sub"),
-    "Hardmax": (2, "ArgMax Equal"),
-    "RMSNormalization": (2, "Mul ReduceSum Mul Mul"),
-    "LpNormalization": (2, "Mul ReduceSum Mul"),
-}
-_CENTERED_NORM = (2, "ReduceSum Sub Mul ReduceSum Mul Mul Add")
+# How often a norm sweeps a row that UB cannot hold, where that is not twice.
+_SWEEPS = {"Softmax": 3, "LogSoftmax": 3}
 # Powers that a kernel gets by multiplying or by a root.
 _POWERS = {1: "Mul", 2: "Mul", 3: "Square", 0.5: "Sqrt", -0.5: "Rsqrt", -1: "Reciprocal"}
 
@@ -34,7 +27,7 @@ def data_operands(node: Node) -> list[Value]:
 
 
 def merge_axes(shape: Ints, tensors: Sequence[Ints], reduced: Collection[int] = ()) -> tuple[Ints, list[Ints], Ints]:
-    """Join neighbouring axes that every tensor treats alike. Gives the shape, each tensor's spans, and the reduced axes."""
+    """Join neighbouring axes that all tensors treat alike. Gives the shape, the spans and the reduced axes."""
     padded = [(1,) * (len(shape) - len(tensor)) + tensor for tensor in tensors]
     sizes: list[int] = []
     patterns: list[tuple[bool, ...]] = []
@@ -57,15 +50,14 @@ def _kernel(
     reduced: Collection[int] = (),
     sweeps: int = 1,
 ) -> VectorKernel:
-    """A kernel whose ops all run over the whole of `shape`. Each tensor comes with the shape that it broadcasts from."""
+    """A kernel whose ops run over all of `shape`. Each tensor comes with the shape that it broadcasts from."""
     sizes, spans, axes = merge_axes(shape, [seen for _, seen in (*reads, *writes)], reduced)
     streams = [Stream(value.dtype, tuple(map(bool, span))) for (value, _), span in zip((*reads, *writes), spans)]
     widest = max((stream.dtype for stream in streams), key=BITS.__getitem__)
     # Narrow floats are summed in float32, in a tensor of their own.
     whole = Stream(FLOAT32 if reduced and widest in FLOATS and BITS[widest] < 32 else widest)
-    casts = ["Cast"] * sum(stream.dtype != whole.dtype and all(stream.spans or ()) for stream in streams if reduced)
-    steps = tuple((op, whole) for op in (*ops, *casts))
-    temps = (whole,) if len(steps) > 1 else ()
+    steps = tuple((op, whole) for op in ops)
+    temps = (whole,) if whole.dtype != widest or sum(instructions(op).total() for op in ops) > 1 else ()
     return VectorKernel(sizes, tuple(streams[: len(reads)]), tuple(streams[len(reads) :]), steps, temps, axes, sweeps)
 
 
@@ -111,7 +103,7 @@ def reduction(node: Node) -> list[Launch]:
 def normalization(node: Node) -> list[Launch]:
     x, *parameters = data_operands(node)
     shape, attrs = logical(x), node.attrs
-    sweeps, ops = _NORMS.get(node.op, _CENTERED_NORM)
+    sweeps, ops = _SWEEPS.get(node.op, 2), node.op if is_known(node.op) else "CenteredNorm"
     seen = [logical(value) for value in parameters]
     axes: Collection[int]
     if "axis" in attrs and shape:

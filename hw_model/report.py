@@ -135,7 +135,7 @@ class Estimate:
         plan, free = self.memory, ", ".join(f"{count} {reason}" for reason, count in self.free.items())
         buffers = (f"{n} {spell_bytes(self.peak_bytes[n])} of {spell_bytes(s)}" for n, s in self.chip.buffers.items())
         return [
-            f"{self.latency_us:,.1f} us on {self.chip.name}, in {len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)}"
+            f"{self.latency_us:,.1f} us on {self.chip.name}; kernels: {len(self.kernels)}"
             + (f"; free nodes: {free}" if free else ""),
             f"global memory: activations {spell_bytes(plan.peak_bytes)} (lower bound {spell_bytes(plan.lower_bound)}), "
             f"weights {spell_bytes(plan.weight_bytes)}",

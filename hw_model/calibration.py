@@ -1,0 +1,196 @@
+"""Calibrates a chip on a file of measured kernels, and reports the error that is left."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npulab.hw_model.chip import Accuracy, Chip
+from npulab.hw_model.chip_file import ChipLike, built_in_name, load_chip
+from npulab.hw_model.coefficients import EFFECTS, Coefficients
+from npulab.hw_model.fitting import FOLDS, Sample, fit, predict
+from npulab.hw_model.measurements import Measurement, read_measurements
+from npulab.hw_model.table import Table
+from npulab.hw_model.trust import main_dtype
+from npulab.hw_model.vendor_ops import launch_of
+from npulab.hw_model.work import Matmul, Work
+from npulab.ir import InputError, NpulabError, UnsupportedError
+from npulab.ir.files import PathLike
+from npulab.ir.text import printable
+
+CROSS_VALIDATED, TRANSFER = "cross-validated", "transfer"
+# Fewer kernels of a dtype than this say nothing about it.
+_ENOUGH = 3
+
+
+@dataclass(frozen=True, repr=False)
+class Calibration:
+    chip: Chip
+    # A row for each kernel. No prediction comes from a fit that saw the kernel.
+    points: Table
+    skipped: Mapping[str, int]  # how many rows were left out, by reason
+
+    @property
+    def errors(self) -> Table:
+        """The absolute error in percent, by source and kind of kernel."""
+        groups = _grouped(self.points, "test", "source", "chip", "kind")
+        return Table(
+            dict(zip(("test", "source", "chip", "kind"), key)) | _summary(points) for key, points in groups.items()
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "chip": self.chip.name,
+            "coefficients": asdict(self.chip.coefficients),
+            "errors": self.errors,
+            "skipped": dict(self.skipped),
+            "points": self.points,
+        }
+
+    def _notes(self) -> list[str]:
+        left_out = ", ".join(f"{count} {reason}" for reason, count in self.skipped.items())
+        return [
+            f"Absolute error in percent. Cross-validation holds out whole shapes, in {FOLDS} folds.",
+            *([printable(f"Left out: {left_out}.")] if left_out else []),
+        ]
+
+    def __str__(self) -> str:
+        return "\n".join([str(self.errors), "", *self._notes()])
+
+    def __repr__(self) -> str:
+        return f"<Calibration of {printable(self.chip.name)} on {len(self.points)} kernels>"
+
+    def _repr_html_(self) -> str:
+        return f"<div>{self.errors._repr_html_()}<p>{'<br>'.join(map(escape, self._notes()))}</p></div>"
+
+
+def calibrate(
+    path: PathLike, chip: ChipLike = "910b2", sources: Mapping[str, str] | None = None, cache: str = "network", refine: bool = False
+) -> Calibration:
+    """Fit the chip's coefficients to a table of kernels, or to a profiler's op_summary or kernel_details file.
+
+    `cache` says what L2 held: "cold", "warm", "network" (activations, if they fit) or "loop:N" (everything, if one
+    input and N weights fit). `sources` maps the sources to fit to their cache states; the others then test transfer.
+    The fit starts from neutral priors, or with `refine` from the chip's own coefficients.
+    """
+    chip, sources = load_chip(chip), dict(sources or {})
+    for state in (cache, *sources.values()):
+        if not re.fullmatch(r"cold|warm|network|loop:[0-9]{1,9}", state):
+            raise InputError(f"a cache state is cold, warm, network or loop:N, not {state!r}")
+    rows, skipped = read_measurements(path)
+    if unknown := sources.keys() - (present := {row.source for row in rows}):
+        raise InputError(f"{path} has no source {min(unknown)!r}; it has {', '.join(sorted(present - {''})) or 'none'}")
+    own, others = _split(rows, chip, sources, skipped)
+    samples = _samples(own, chip, sources, cache, skipped)
+    if not samples:
+        reasons = ", ".join(f"{count} {reason}" for reason, count in skipped.items())
+        raise InputError(f"{path} has no kernel to fit {chip.name} to" + (f"; left out: {reasons}" if reasons else ""))
+
+    points = Table()
+    for unit in ("cube", "vector"):
+        if chosen := {row: sample for row, sample in samples.items() if sample.unit == unit}:
+            neutral = {name: getattr(Coefficients, name) for name in EFFECTS if EFFECTS[name]["unit"] == unit}
+            prior = chip if refine else replace(chip, coefficients=replace(chip.coefficients, **neutral))
+            chip, held_out = fit(list(chosen.values()), prior)
+            points += [_point(CROSS_VALIDATED, chip, *pair, time) for pair, time in zip(chosen.items(), held_out)]
+    origin = f"npulab calibrate, on {len(samples)} kernels of {', '.join(sources) or Path(path).name}"
+    credit = {**chip.sources, "coefficients": origin}
+    chip = replace(chip, fitted_on=chip.name, accuracy=_accuracy(points), sources=credit)
+
+    for name, group in others.items():
+        target = replace(load_chip(name), coefficients=chip.coefficients) if name else chip
+        for row, sample in _samples(group, target, sources, cache, skipped).items():
+            points.append(_point(TRANSFER, target, row, sample, predict(sample, target)))
+    return Calibration(chip, points, dict(skipped))
+
+
+def _split(
+    rows: Iterable[Measurement], chip: Chip, sources: Mapping[str, str], skipped: Counter[str]
+) -> tuple[list[Measurement], dict[str, list[Measurement]]]:
+    """The rows to fit, and those that test transfer by chip: other sources, and other bins of the same design."""
+    own: list[Measurement] = []
+    others: dict[str, list[Measurement]] = defaultdict(list)
+    plain_name = chip.name.partition(",")[0]
+    for row in rows:
+        name = built_in_name(row.chip)
+        if not row.chip or (name or row.chip.lower()) == (built_in_name(plain_name) or plain_name.lower()):
+            (own if not sources or row.source in sources else others[""]).append(row)
+        elif name and load_chip(name).buffers == chip.buffers:
+            others[name].append(row)
+        else:
+            skipped[f"on {row.chip}"] += 1
+    return own, others
+
+
+def _samples(
+    rows: Iterable[Measurement], chip: Chip, sources: Mapping[str, str], cache: str, skipped: Counter[str]
+) -> dict[Measurement, Sample]:
+    samples = {}
+    for row in rows:
+        try:
+            launch = launch_of(row)
+        except UnsupportedError as error:
+            skipped[error.missing[0]] += 1
+        except (NpulabError, TypeError):  # the row's attributes are anything that JSON can hold
+            skipped[f"{row.op} that is not understood"] += 1
+        else:
+            warm = _warm(launch.work, sources.get(row.source, cache), chip)
+            samples[row] = Sample(launch.kind, launch.work, warm, row.duration_us)
+    return samples
+
+
+def _warm(work: Work, state: str, chip: Chip) -> tuple[float, ...]:
+    sizes = work.read_bytes
+    if state.startswith("loop:"):
+        fits = sum(sizes[:1]) + int(state.removeprefix("loop:")) * sum(sizes[1:]) <= chip.l2_bytes
+        return (float(fits),) * len(sizes)
+    if state == "network":  # what an earlier kernel made, with as much again in between; a weight is cold
+        held = float(2 * (sum(sizes) + work.written_bytes) <= chip.l2_bytes)
+        return (held, 0.0) if isinstance(work, Matmul) else (held,) * len(sizes)
+    return (float(state == "warm"),) * len(sizes)
+
+
+def _point(test: str, chip: Chip, row: Measurement, sample: Sample, predicted_us: float) -> dict[str, Any]:
+    return {
+        "test": test,
+        "source": row.source,
+        "chip": chip.name,
+        "op": row.op,
+        "kind": sample.kind,
+        "dtype": main_dtype(sample.work),
+        "shapes": "; ".join("x".join(map(str, shape)) or "1" for shape in row.input_shapes),
+        "measured_us": row.duration_us,
+        "predicted_us": predicted_us,
+        "error_percent": 100 * (predicted_us / row.duration_us - 1),
+    }
+
+
+def _grouped(points: Table, *columns: str) -> dict[tuple[str, ...], Table]:
+    groups: dict[tuple[str, ...], Table] = defaultdict(Table)
+    for point in points:
+        groups[tuple(point[name] for name in columns)].append(point)
+    return dict(sorted(groups.items()))
+
+
+def _summary(points: Table) -> dict[str, Any]:
+    median, p90 = np.percentile([abs(point["error_percent"]) for point in points], [50, 90])
+    return {"rows": len(points), "median": round(float(median), 1), "p90": round(float(p90), 1)}
+
+
+def _accuracy(points: Table) -> tuple[Accuracy, ...]:
+    """On the cube each dtype has a rate of its own, and so its own error."""
+    entries = []
+    for (kind,), group in _grouped(points, "kind").items():
+        by_dtype = {key[0]: rows for key, rows in _grouped(group, "dtype").items() if len(rows) >= _ENOUGH}
+        if kind in ("matmul", "convolution"):
+            entries += [Accuracy(kind, (dtype,), **_summary(rows)) for dtype, rows in by_dtype.items()]
+        elif by_dtype:
+            entries.append(Accuracy(kind, tuple(by_dtype), **_summary(group)))
+    return tuple(entries)
