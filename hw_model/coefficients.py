@@ -22,9 +22,10 @@ class Coefficients:
     int8_efficiency: float = _cube(0.9, 0.1, 1)  # on top of that, as results are rescaled
     cube_step_cycles: float = _cube(10, 2, 500)  # to issue one multiply from L0
     l1_copy_cycles: float = _cube(50, 10, 3000)  # to start the copies of one step into L1
-    l1_row_cycles: float = _cube(0.5, 0.01, 30)  # for each row that such a copy turns into blocks
     cube_l2_efficiency: float = _cube(0.9, 0.1, 1)
     cube_gm_efficiency: float = _cube(0.8, 0.1, 1)
+    burst_mib: float = _cube(16, 0.1, 100)  # of a kernel's misses, that come at the data sheet's bandwidth
+    l2_leak: float = _cube(0.3, 0.001, 5)  # the part of a resident tensor that is lost, for each L2 of its size
     cube_l2_share: float = _cube(0.6, 0.05, 1)  # of L2, that a kernel's tensors can really keep
     miss_stall: float = _cube(0.5, 0.01, 2)  # how much of a miss the cube waits out, where cores share the tile
     refetch: float = _cube(0.5, 0.01, 10)  # how often the part of the operands that overflows L2 is read again

@@ -14,6 +14,8 @@ from npulab.ir.dtypes import BITS
 # The vendor's kernels give a core 128 rows, so a taller operand makes several cores wait for one tile of the other.
 _ROWS_OF_ONE_CORE = 128
 _ALIASING_BYTES = 32 * 1024
+_BURST_CYCLES = 0.25
+_THIN_COLUMNS = 1024
 
 
 def counts(work: Matmul, chip: Chip, t: Columns, warm: tuple[float, ...]) -> Columns:
@@ -31,7 +33,6 @@ def counts(work: Matmul, chip: Chip, t: Columns, warm: tuple[float, ...]) -> Col
     bursts_a = t["waves"] * work.k if work.transpose_a else all_rows * (work.m / m) * t["l1_steps"]
     bursts_b = all_columns * (work.n / n) * t["l1_steps"] if work.transpose_b else t["waves"] * work.k
     operands = [(a, pitch_a, bursts_a)] * (not work.blocked_a) + [(b, pitch_b, bursts_b)] * (not work.blocked_b)
-    cold = [stored * (1 - part) for stored, part in zip(work.read_bytes, warm)]
     shared = [min(max(reuse / _ROWS_OF_ONE_CORE - 1, 0), 1) for reuse in (work.n, work.m)]
     return {
         "cores": t["cores"],
@@ -45,10 +46,11 @@ def counts(work: Matmul, chip: Chip, t: Columns, warm: tuple[float, ...]) -> Col
         "bursts": sum(bursts for _, _, bursts in operands),
         "misaligned": sum(nbytes * _misalignment(pitch, chip) for nbytes, pitch, _ in operands),
         "aliased": sum(nbytes for nbytes, pitch, _ in operands if pitch % _ALIASING_BYTES == 0),
-        "thin_depth": work.k * (work.m < CUBE_ROWS and not work.blocked_b),
+        "thin_depth": work.k * min(work.n / _THIN_COLUMNS, 1) * (work.m < CUBE_ROWS and not work.blocked_b),
         "stored": area * (work.m / m) * (work.n / n) * width(work.out_dtype),
-        "cold": sum(cold),
-        "cold_shared": cold[0] * shared[0] + cold[1] * shared[1],
+        **dict(zip(("size_a", "size_b"), work.read_bytes)),
+        **dict(zip(("warm_a", "warm_b"), warm)),
+        **dict(zip(("shared_a", "shared_b"), shared)),
         "read": sum(work.read_bytes),
         "reused": min(work.read_bytes) / work.batch * min(shared),
         "written": work.written_bytes,
@@ -71,20 +73,26 @@ def times(c: Columns, chip: Chip) -> Columns:
     room = chip.l2_bytes * k.cube_l2_share
     refetched = k.refetch * c["read"] * np.maximum(1 - room / np.maximum(2 * c["reused"], 1), 0)
     spilled = c["written"] * np.maximum(1 - room / (c["read"] + c["written"]), 0)
-    misses = c["cold"] + refetched
+    cold_a, cold_b = (
+        c[f"size_{x}"] * (1 - c[f"warm_{x}"] * np.maximum(1 - k.l2_leak * c[f"size_{x}"] / chip.l2_bytes, 0))
+        for x in "ab"
+    )
+    misses = cold_a + cold_b + refetched
+    burst = np.minimum(misses, k.burst_mib * 2**20)
+    gm_us = burst / (chip.gm_gb_per_s * 1e3) + (misses - burst) / gm_rate
     # A miss costs what global memory takes beyond a hit.
-    miss_us = misses * np.maximum(1 / gm_rate - 1 / (l2_rate * c["cores"]), 0)
+    miss_us = np.maximum(gm_us - misses / (l2_rate * c["cores"]), 0)
     loaded = c["loaded"] + k.misaligned_rows * c["misaligned"] + k.aliased_rows * c["aliased"]
-    issue = k.l1_copy_cycles * c["l1_steps"] + k.l1_row_cycles * c["bursts"]
+    issue = k.l1_copy_cycles * c["l1_steps"] + _BURST_CYCLES * c["bursts"]
     mte2 = np.maximum(loaded / l2_rate + miss_us + issue / clock, k.thin_depth_cycles * c["thin_depth"] / clock)
     mte1 = c["mte1_cycles"] / clock
     efficiency = k.cube_efficiency * k.int8_efficiency ** c["is_int8"]
     cube = (c["cube_cycles"] / efficiency + k.cube_step_cycles * c["l0_steps"]) / clock
-    fixpipe = np.maximum(c["stored"] / (chip.l2_write_rate * clock), (spilled + misses * (spilled > 0)) / gm_rate)
+    fixpipe = np.maximum(c["stored"] / (chip.l2_write_rate * clock), spilled / gm_rate + gm_us * (spilled > 0))
     write_out = c["stored"] / (chip.l2_write_rate * clock)
     # With two buffers in L0C only the last tile's write is exposed.
     exposed = k.cube_write_exposure * write_out / np.where(c["double_l0c"], c["waves"], 1)
-    stall = k.miss_stall * (c["cold_shared"] + refetched) / gm_rate
+    stall = k.miss_stall * (cold_a * c["shared_a"] + cold_b * c["shared_b"] + refetched) / gm_rate
     busy = np.maximum(cube, mte1)
     # The first step has nothing to overlap with.
     overlapped = np.maximum(mte2, busy + stall) + np.minimum(mte2, busy) / c["l1_steps"]
