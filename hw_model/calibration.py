@@ -72,7 +72,11 @@ class Calibration:
 
 
 def calibrate(
-    path: PathLike, chip: ChipLike = "910b2", sources: Mapping[str, str] | None = None, cache: str = "network", refine: bool = False
+    path: PathLike,
+    chip: ChipLike = "910b2",
+    sources: Mapping[str, str] | None = None,
+    cache: str = "network",
+    refine: bool = False,
 ) -> Calibration:
     """Fit the chip's coefficients to a table of kernels, or to a profiler's op_summary or kernel_details file.
 

@@ -54,8 +54,8 @@ class Coefficients:
     transpose_setup_us: float = _vector(5.0, 0.01, 100)
     transpose_factor: float = _vector(1.0, 0.05, 30)
     ragged_transpose_factor: float = _vector(1.5, 0.3, 30)  # where a side is no multiple of 16
+    ragged_half_factor: float = _vector(1.0, 0.1, 20)  # on top of that, for 16-bit elements
     byte_transpose_factor: float = _vector(2.0, 0.1, 200)  # for 8-bit elements
-    half_transpose_factor: float = _vector(1.0, 0.1, 20)  # for 16-bit elements
     short_run_cycles: float = _vector(10, 0.1, 1000)  # for each run that a transpose of three or more axes leaves
     row_move_cycles: float = _vector(10, 0.1, 1000)  # for each row of a transpose that keeps the last axis
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,10 +17,12 @@ from npulab.hw_model.residency import L2
 from npulab.hw_model.search import price
 from npulab.hw_model.sizes import is_view, known_values, settle
 from npulab.hw_model.subgraphs import bodies
-from npulab.hw_model.trust import main_dtype, trust
+from npulab.hw_model.trust import Trust, main_dtype, trust
+from npulab.hw_model.work import Tiling
 from npulab.ir import Graph, InputError, Node, Shapes, Value, marks, specialize
 from npulab.ir.dtypes import FLOAT32, REALS, as_dtype
 from npulab.ir.inference import map_values
+from npulab.ir.ops.control import CONTROL_OPS
 
 
 def estimate(
@@ -30,11 +32,12 @@ def estimate(
     l2_resident: Iterable[str] = (),
     *,
     precision: Any = None,
+    tilings: Mapping[str, Tiling] | None = None,
 ) -> Estimate:
     """The latency and buffer use of a graph at any level, as it stands.
 
     `l2_resident` names the inputs and constants that L2 holds at the start. `precision="float16"` prices every float32
-    tensor as that type.
+    tensor as that type. `tilings` gives kernels, by name, a tiling in place of the best one.
     """
     if not isinstance(graph, Graph):
         raise InputError(f"estimate takes a Graph, as npulab.load gives, not {type(graph).__name__}")
@@ -45,8 +48,10 @@ def estimate(
     resident = [l2_resident] if isinstance(l2_resident, str) else list(l2_resident)
     if unknown := [name for name in resident if name not in static.values]:
         raise InputError(f"l2_resident names {unknown[0]!r}, which is no value of the graph")
-    walk = _Walk(chip, L2(chip.l2_bytes, (static.values[name] for name in resident)))
+    walk = _Walk(chip, L2(chip.l2_bytes, (static.values[name] for name in resident)), tilings or {})
     kernels = tuple(walk.kernels(static, assumed))
+    if unused := walk.tilings.keys() - {kernel.name for kernel in kernels}:
+        raise InputError(f"tilings names {min(unused)!r}, which is no kernel of the graph")
     return Estimate(chip, static, kernels, dict(walk.free), tuple(dict.fromkeys(walk.notes)), assumed)
 
 
@@ -82,21 +87,24 @@ def _narrowed(graph: Graph, precision: Any) -> Graph:
 
 
 class _Walk:
-    def __init__(self, chip: Chip, l2: L2) -> None:
+    def __init__(self, chip: Chip, l2: L2, tilings: Mapping[str, Tiling]) -> None:
         self.chip = chip
         self.l2 = l2
+        self.tilings = tilings
         self.free: Counter[str] = Counter()
         self.notes: list[str] = []
 
-    def kernels(self, graph: Graph, assumed: frozenset[str], prefix: str = "") -> Iterator[Kernel]:
-        known = known_values(graph)
+    def kernels(
+        self, graph: Graph, assumed: frozenset[str], prefix: str = "", given: Sequence[str] = ()
+    ) -> Iterator[Kernel]:
+        known = known_values(graph, given)
         for node in graph.nodes:
             if reason := _why_free(node, known):
                 self.free[reason] += 1
                 self.l2.hand_on(node)
-            elif bodies(node):
-                yield from self._control(node, prefix)
-            elif not node.outputs and not any(value.type.size for value in node.operands):
+            elif node.op in CONTROL_OPS:
+                yield from self._control(node, known, prefix)
+            elif not any(value.type.size for value in (*node.operands, *node.outputs)):
                 self.notes.append(f"{node!r} has no tensors, so its time is unknown and left out")
             else:
                 guessed = assumed and any(value.name in assumed for value in (*node.operands, *node.outputs))
@@ -105,6 +113,9 @@ class _Walk:
                     yield self._launch(node, launch, prefix, caveat)
 
     def _launch(self, node: Node, launch: Launch, prefix: str, caveat: str) -> Kernel:
+        name = prefix + node.name + (launch.part and f"/{launch.part}")
+        if name in self.tilings:
+            launch = replace(launch, tiling=self.tilings[name])
         warm = tuple(map(self.l2.part, launch.reads))
         cost = _cost(node, launch, self.chip, warm)
         work, dtype = launch.work, main_dtype(launch.work)
@@ -112,23 +123,27 @@ class _Walk:
         fresh = sum(size for value, size in zip(launch.reads, work.read_bytes) if not self.l2.has_seen(value))
         self.l2.use((*whole, *(launch.reads if launch.part else node.outputs)), fresh + work.written_bytes)
         shapes = tuple(value.type.static_shape for value in launch.reads if value)
-        name = prefix + node.name + (launch.part and f"/{launch.part}")
         trusted = trust(self.chip, launch.kind, dtype, caveat)
-        return Kernel(name, launch.part or node.op, launch.kind, dtype, shapes, cost, trusted)
+        return Kernel(name, launch.part or node.op, launch.kind, dtype, shapes, cost, trusted, warm)
 
-    def _control(self, node: Node, prefix: str) -> Iterator[Kernel]:
+    def _control(self, node: Node, known: set[str], prefix: str) -> Iterator[Kernel]:
         """A body counts as often as it runs. Of branches that the data choose between, the dearest counts."""
         options = []
-        for body in bodies(node):
-            inner = self.kernels(body.graph, body.assumed, f"{prefix}{node.name}/{body.name}/")
-            runs = 1 if body.runs is None else body.runs
-            options.append((body, [replace(kernel, runs=kernel.runs * runs) for kernel in inner if runs]))
-        body, kernels = max(options, key=lambda option: sum(kernel.latency_us for kernel in option[1]))
-        if body.runs is None:
-            counted = f"the dearer branch, {body.name}, is" if len(options) > 1 else "one trip is"
-            self.notes.append(f"{node!r} depends on data: {counted} counted")
-        self.l2.use(node.outputs, 0)
-        yield from kernels
+        for body in (body for body in bodies(node) if body.runs):
+            inner = _Walk(self.chip, self.l2.inside(body), self.tilings)
+            given = [name for name, value in body.handed.items() if value.name in known]
+            path = f"{prefix}{node.name}/{body.name}/"
+            kernels = [
+                replace(k, runs=k.runs * body.runs) for k in inner.kernels(body.graph, body.assumed, path, given)
+            ]
+            options.append((body, inner, kernels))
+        if options:
+            body, inner, kernels = max(options, key=lambda option: sum(kernel.latency_us for kernel in option[2]))
+            self.free += inner.free
+            self.notes += [f"{node!r} depends on data: {body.doubt}"] * bool(body.doubt) + inner.notes
+            self.l2.use(node.outputs, inner.l2.traffic)
+            doubted = Trust("guessed", "how often it runs depends on data")
+            yield from (replace(kernel, trust=doubted) if body.doubt else kernel for kernel in kernels)
 
 
 def _why_free(node: Node, known: set[str]) -> str:

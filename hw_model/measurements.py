@@ -93,7 +93,9 @@ def _header(path: PathLike, lines: list[str]) -> tuple[int, str, dict[str, int]]
     nearest: dict[str, int] = {}
     for number, line in enumerate(lines[:50]):
         for delimiter in ",;\t|":
-            titles = [re.sub("[^a-z0-9]", "", re.sub("[\u00b5\u03bc]", "u", cell.lower())) for cell in line.split(delimiter)]
+            titles = [
+                re.sub("[^a-z0-9]", "", re.sub("[\u00b5\u03bc]", "u", cell.lower())) for cell in line.split(delimiter)
+            ]
             columns = {name: titles.index(t) for name, known in _TITLES.items() for t in known[::-1] if t in titles}
             if all(name in columns for name in _REQUIRED):
                 return number, delimiter, columns

@@ -30,6 +30,7 @@ class Kernel:
     shapes: tuple[tuple[int, ...], ...]  # of what it reads
     cost: KernelCost  # of one run
     trust: Trust
+    warm: tuple[float, ...] = ()  # the part of each read that L2 held
     runs: int = 1
 
     @property

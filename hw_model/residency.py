@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from npulab.hw_model.memory import shared_bytes
+from npulab.hw_model.subgraphs import Body
 from npulab.ir import Node, Value
 
 
@@ -14,6 +15,7 @@ class L2:
     def __init__(self, size: float, resident: Iterable[Value] = ()) -> None:
         self.size = size
         self.traffic = 0.0
+        self.least = 0.0  # of any tensor: what earlier trips of a loop left, on average
         self.touched: dict[str, float] = {}  # the traffic at each tensor's last use
         for value in resident:
             self.touched[value.name] = 0.0
@@ -21,9 +23,18 @@ class L2:
     def part(self, value: Value | None) -> float:
         """How much of the value is there, in quarters, so that like kernels share one search."""
         if value is None or value.name not in self.touched:
-            return 0.0
+            return self.least
         room = self.size - (self.traffic - self.touched[value.name])
-        return int(4 * min(max(room / max(value.type.nbytes, 1), 0), 1)) / 4
+        return max(int(4 * min(room / max(value.type.nbytes, 1), 1)) / 4, self.least)
+
+    def inside(self, body: Body) -> L2:
+        """The state in which a subgraph starts."""
+        inner = L2(self.size)
+        seen = {name: self.touched[value.name] for name, value in body.handed.items() if value.name in self.touched}
+        inner.touched = {name: time - self.traffic for name, time in seen.items()}
+        fits = sum(value.type.nbytes for value in body.graph.values.values()) <= self.size
+        inner.least = max(self.least, fits * (body.runs - 1) / body.runs)
+        return inner
 
     def has_seen(self, value: Value | None) -> bool:
         return value is not None and value.name in self.touched

@@ -46,7 +46,9 @@ def counts(work: VectorKernel, chip: Chip, t: Columns, warm: tuple[float, ...]) 
     for name, moves, sweeps in (("load", loads, t["sweeps"]), ("store", stores, 1)):
         runs = [_runs(work, stream, nbytes, t) for stream, nbytes in moves]
         columns[f"{name}_bytes"] = sum(nbytes for _, nbytes in moves)
-        columns[f"{name}_cycles"] = _COPY_CYCLES * len(moves) * t["steps"] * sweeps + _RUN_CYCLES * sum(n for n, _ in runs)
+        columns[f"{name}_cycles"] = _COPY_CYCLES * len(moves) * t["steps"] * sweeps + _RUN_CYCLES * sum(
+            n for n, _ in runs
+        )
         columns[f"{name}_ragged"] = sum(count * is_ragged for count, is_ragged in runs)
     return columns | {
         "cores": t["cores"],
@@ -98,8 +100,9 @@ def times(c: Columns, chip: Chip) -> Columns:
 
     arithmetic = c["plain"] + k.int64_factor * c["int64"] + sum(getattr(k, name) * c[name] for name in _FACTORS)
     arithmetic = k.vector_slowdown * arithmetic * k.outer_reduce_factor ** c["reduces_outer"]
-    turning = k.transpose_factor * (c[isa.TRANSPOSE] + k.ragged_transpose_factor * c[isa.RAGGED_TRANSPOSE])
-    turning = turning * k.byte_transpose_factor ** c["turns_bytes"] * k.half_transpose_factor ** c["turns_halves"]
+    ragged = k.ragged_transpose_factor * k.ragged_half_factor ** c["turns_halves"]
+    turning = k.transpose_factor * (c[isa.TRANSPOSE] + ragged * c[isa.RAGGED_TRANSPOSE])
+    turning = turning * k.byte_transpose_factor ** c["turns_bytes"]
     rows = k.reduce_row_cycles * c["reduced_rows"]
     rows = rows + k.short_run_cycles * c[isa.SHORT_RUN] + k.row_move_cycles * c[isa.ROW_MOVE]
     vector = (arithmetic + turning + rows + c["call_cycles"]) / clock

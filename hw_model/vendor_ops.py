@@ -45,7 +45,9 @@ def launch_of(row: Measurement) -> Launch:
     if op == "SwiGlu":
         return _swiglu(inputs[0], outputs[0])
     if op in _COPIES:
-        data = [value for value in inputs if value.dtype == outputs[0].dtype] if op in ("Concat", "Pack") else inputs[:1]
+        data = (
+            [value for value in inputs if value.dtype == outputs[0].dtype] if op in ("Concat", "Pack") else inputs[:1]
+        )
         return copy(Node(op, "Concat", tuple(data), tuple(outputs)))[0]
     if op in _FILLS:
         return fill(Node(op, "Concat", tuple(inputs[:1]) if op == "BroadcastTo" else (), tuple(outputs[:1])))[0]

@@ -1,0 +1,40 @@
+"""`npulab calibrate`: fits a chip's coefficients to measured kernels."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from npulab.cli.options import ChipOption, JsonOption
+from npulab.ir import InputError
+
+_CACHE_HELP = "What L2 held: cold, warm, network (activations) or loop:N (one input and N weights, if they fit)."
+_SOURCE_HELP = "Fit only this source of the table (repeatable). The others test transfer."
+
+
+def command(
+    data: Annotated[str, typer.Argument(metavar="CSV", help="A table of kernels, an op_summary or a kernel_details.")],
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="The chip file to write.")
+    ] = None,
+    chip: ChipOption = "910b2",
+    cache: Annotated[str, typer.Option(metavar="STATE", help=_CACHE_HELP)] = "network",
+    source: Annotated[list[str] | None, typer.Option(metavar="NAME[=STATE]", help=_SOURCE_HELP)] = None,
+    refine: Annotated[bool, typer.Option("--refine", help="Start from the chip's coefficients, not afresh.")] = False,
+    csv: Annotated[str | None, typer.Option(metavar="FILE", help="Also write each kernel's two times.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Fit a chip's coefficients to measured kernels, and report the cross-validated error."""
+    from npulab.hw_model import calibrate, save_chip
+
+    paths = [Path(path).resolve() for path in (data, output, csv) if path]
+    if len(set(paths)) < len(paths):
+        raise InputError("the measurements, --output and --csv must be different files")
+    named = (text.partition("=") for text in source or ())
+    result = calibrate(data, chip, {name.strip(): state.strip() or cache for name, _, state in named}, cache, refine)
+    if output:
+        save_chip(result.chip, output)
+    if csv:
+        result.points.to_csv(csv)
+    print(json.dumps(result.to_dict(), indent=1) if as_json else result)

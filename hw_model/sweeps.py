@@ -1,0 +1,126 @@
+"""Sweeps over shapes, chips and chip figures."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, as_completed
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from npulab.hw_model.chip import FIGURES, Chip
+from npulab.hw_model.chip_file import ChipLike, load_chip
+from npulab.hw_model.estimator import estimate
+from npulab.hw_model.queries import op_graph
+from npulab.hw_model.table import Table
+from npulab.ir import Graph, InputError, NpulabError, Shapes, Value
+from npulab.ir.inference import map_values
+
+Case = tuple[Graph, Chip, Shapes | None, Any]
+_LARGE_CONSTANT = 4096
+
+
+def sweep(
+    subject: Graph | str,
+    shapes: Iterable[Any] | None = None,
+    *,
+    chips: Iterable[ChipLike] = ("910b2",),
+    dtype: Any = None,
+    attrs: Mapping[str, Any] | None = None,
+    executor: Executor | None = None,
+    **figures: Iterable[Any],
+) -> Table:
+    """A row for every combination of shapes, chip and figures, such as `ub_bytes=["128 KiB", "256 KiB"]`.
+
+    For a graph, each entry of `shapes` maps inputs to shapes, and `dtype` is the precision. For an op's name, each entry
+    lists the operands, as for `estimate_op`. A case that fails has its cause under "error", and Ctrl-C keeps the rows
+    that are done. Without an executor the cases run in this process.
+    """
+    subjects = [_subject(subject, entry, dtype, attrs) for entry in _listed("shapes", shapes or [None])]
+    if executor is not None and isinstance(subject, Graph):
+        light = _without_weights(subject)
+        subjects = [(labels, light, sizes) for labels, _, sizes in subjects]
+    bases = [load_chip(chip) for chip in _listed("chips", chips)]
+    grid = [dict(zip(figures, values)) for values in itertools.product(*map(_listed, figures, figures.values()))]
+    rows, cases = [], []
+    for (labels, graph, sizes), base, changes in itertools.product(subjects, bases, grid):
+        chip = load_chip(base, **changes)
+        varied = {name: getattr(chip if name in FIGURES else chip.coefficients, name) for name in changes}
+        rows.append(labels | {"chip": base.name} | varied)
+        cases.append((graph, chip, sizes, dtype if isinstance(subject, Graph) else None))
+    results: dict[int, dict[str, Any]] = {}
+    try:
+        _run(cases, executor, results)
+    except KeyboardInterrupt:
+        warnings.warn(f"the sweep was interrupted after {len(results)} of {len(cases)} cases", stacklevel=2)
+    return Table(rows[index] | results[index] for index in sorted(results))
+
+
+def _listed(name: str, values: Any) -> list[Any]:
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+        raise InputError(f"{name} must be a list of what to sweep over, not {values!r}")
+    return list(values)
+
+
+def _subject(subject: Graph | str, entry: Any, dtype: Any, attrs: Any) -> tuple[dict[str, Any], Graph, Any]:
+    if isinstance(subject, Graph) and isinstance(entry, Mapping | None):
+        return dict(entry or {}), subject, entry
+    if isinstance(subject, str) and isinstance(entry, tuple | list):
+        graph = op_graph(subject, entry, dtype or "float16", dict(attrs or {}))
+        return {f"input{index}": operand for index, operand in enumerate(entry)}, graph, None
+    raise InputError("sweep takes a graph with shapes=[{input: shape}, ...], or an op with shapes=[(shape, ...), ...]")
+
+
+def _without_weights(graph: Graph) -> Graph:
+    """Pricing needs only the types of large constants, so they need not travel to the workers."""
+
+    def lighten(value: Value) -> Value:
+        is_large = value.data is not None and value.data.size > _LARGE_CONSTANT
+        return replace(value, data=np.empty(0, value.dtype)) if is_large else value
+
+    return map_values(graph, lighten)
+
+
+def _evaluate(case: Case) -> dict[str, Any]:
+    graph, chip, shapes, precision = case
+    try:
+        cost = estimate(graph, chip, shapes, precision=precision)
+    except NpulabError as error:
+        return {"error": str(error)}
+    row: dict[str, Any] = {"latency_us": cost.latency_us}
+    row |= {f"peak_{name}_bytes": size for name, size in cost.peak_bytes.items()}
+    if len(cost.kernels) == 1:
+        row |= {"tiling": str(cost.kernels[0].tiling), "bound": cost.kernels[0].cost.bound}
+    return row | ({"error": str(cost.misfit)} if cost.misfit else {})
+
+
+def _run(cases: Sequence[Case], executor: Executor | None, results: dict[int, dict[str, Any]]) -> None:
+    if executor is None:
+        results.update((index, _evaluate(case)) for index, case in enumerate(cases))
+        return
+    futures: dict[Future[dict[str, Any]], int] = {}
+    try:
+        with suppress(BrokenExecutor):
+            futures.update((executor.submit(_evaluate, case), index) for index, case in enumerate(cases))
+        for future in as_completed(futures):
+            if (error := future.exception()) is None:
+                results[futures[future]] = future.result()
+            elif not isinstance(error, BrokenExecutor):
+                results[futures[future]] = {"error": f"{type(error).__name__}: {error}"}
+    finally:
+        for future in futures:
+            future.cancel()
+    # A death takes a whole process pool with it. One case at a time in a pool of our own, it takes only that case.
+    while left := [index for index in range(len(cases)) if index not in results]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            for index in left:
+                try:
+                    results[index] = pool.submit(_evaluate, cases[index]).result()
+                except BrokenExecutor:
+                    results[index] = {"error": "its worker died"}
+                    break
