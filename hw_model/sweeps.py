@@ -37,7 +37,7 @@ def sweep(
 ) -> Table:
     """A row for every combination of shapes, chip and figures, such as `ub_bytes=["128 KiB", "256 KiB"]`.
 
-    For a graph, each entry of `shapes` maps inputs to shapes, and `dtype` is the precision. For an op's name, each entry
+    For a graph, each entry of `shapes` maps inputs to shapes, and `dtype` is the precision. For an op, each entry
     lists the operands, as for `estimate_op`. A case that fails has its cause under "error", and Ctrl-C keeps the rows
     that are done. Without an executor the cases run in this process.
     """
