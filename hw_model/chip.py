@@ -59,6 +59,14 @@ class Chip:
     accuracy: tuple[Accuracy, ...] = ()
     sources: Mapping[str, str] = field(default_factory=dict, compare=False)
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Of numbers alone, so that it holds in another process too."""
+        return hash((*(getattr(self, name) for name in FIGURES if name != "paths"), self.coefficients))
+
     @cached_property
     def buffers(self) -> Mapping[str, int]:
         """The size of each on-chip buffer."""

@@ -5,10 +5,12 @@ from __future__ import annotations
 import importlib
 import pkgutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from npulab.hw_model import describe_cube, describe_movement, describe_vector
 from npulab.hw_model.launch import BY_OP, Describer, Launch
+from npulab.hw_model.memo import Memo, signature
 from npulab.ir import OPS, Node, Trait
 
 for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):
@@ -25,10 +27,28 @@ _BY_TRAIT: tuple[tuple[Trait, Describer], ...] = (
     (Trait.FILL, describe_movement.fill),
     (Trait.MOVEMENT, describe_movement.copy),
 )
+_LAUNCHES: Memo[list[tuple[Launch, list[int]]]] = Memo()
 
 
 def describe(node: Node) -> Sequence[Launch]:
     """The node's shapes must be static. Whether it launches anything at all is for the caller to decide."""
+    tensors = (*node.inputs, *node.outputs)
+    key = signature(node, node.inputs)
+    if key is None:
+        return _describe(node)
+    places = {id(value): place for place, value in enumerate(tensors)}
+
+    def by_place() -> list[tuple[Launch, list[int]]]:
+        return [(replace(each, reads=()), [places[id(value)] for value in each.reads]) for each in _describe(node)]
+
+    found = _LAUNCHES.get((key, *(places[id(value)] for value in tensors)), by_place)
+    return [
+        Launch(each.kind, each.work, [tensors[i] for i in read], caveat=each.caveat, part=each.part)
+        for each, read in found
+    ]
+
+
+def _describe(node: Node) -> Sequence[Launch]:
     if node.op not in OPS or not all(value.type.size for value in node.operands[:1]):
         return describe_vector.unknown(node)
     if node.op in BY_OP:

@@ -69,7 +69,7 @@ def permutation(x: Value, shape: Sequence[int], perm: Sequence[int]) -> Launch:
         ops = [(RAGGED_TRANSPOSE if source % CUBE_ROWS or target % CUBE_ROWS else TRANSPOSE, whole)]
         if groups[-2] is not max(groups):  # a tile's rows do not follow one another in the result
             ops.append((SHORT_RUN, replace(whole, share=1 / min(source, target))))
-    return Launch("movement", VectorKernel((count,), (whole,), (whole,), tuple(ops)), [x])
+    return Launch("transpose", VectorKernel((count,), (whole,), (whole,), tuple(ops)), [x])
 
 
 @describes("Transpose")

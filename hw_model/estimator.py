@@ -15,11 +15,11 @@ from npulab.hw_model.launch import Launch
 from npulab.hw_model.report import Estimate, Kernel
 from npulab.hw_model.residency import L2
 from npulab.hw_model.search import price
-from npulab.hw_model.sizes import is_view, known_values, settle
+from npulab.hw_model.sizes import at_shapes, is_view, known_values
 from npulab.hw_model.subgraphs import bodies
 from npulab.hw_model.trust import Trust, main_dtype, trust
 from npulab.hw_model.work import Tiling
-from npulab.ir import Graph, InputError, Node, Shapes, Value, marks, specialize
+from npulab.ir import Graph, InputError, Node, Shapes, Value, marks
 from npulab.ir.dtypes import FLOAT32, REALS, as_dtype
 from npulab.ir.inference import map_values
 from npulab.ir.ops.control import CONTROL_OPS
@@ -42,7 +42,7 @@ def estimate(
     if not isinstance(graph, Graph):
         raise InputError(f"estimate takes a Graph, as npulab.load gives, not {type(graph).__name__}")
     chip = load_chip(chip)
-    static, assumed = settle(specialize(graph, shapes))
+    static, assumed = at_shapes(graph, shapes)
     if precision is not None:
         static = _narrowed(static, precision)
     resident = [l2_resident] if isinstance(l2_resident, str) else list(l2_resident)

@@ -14,7 +14,9 @@ from npulab.ir import Node, Value
 
 @dataclass(frozen=True)
 class Launch:
-    kind: str  # matmul, convolution, elementwise, reduction, normalization, pooling, movement, fused or other
+    kind: (
+        str  # matmul, convolution, elementwise, reduction, normalization, pooling, transpose, movement, fused or other
+    )
     work: Work
     reads: Sequence[Value | None]  # the value behind each read of the work, so that L2 can be followed
     tiling: Tiling | None = None  # where the graph has fixed it

@@ -10,10 +10,10 @@ from typing import Any
 
 from npulab.hw_model.chip import ALIGNMENT
 from npulab.hw_model.packing import lower_bound, pack
-from npulab.hw_model.sizes import is_view, known_values, settle
+from npulab.hw_model.sizes import at_shapes, is_view, known_values
 from npulab.hw_model.subgraphs import bodies
 from npulab.hw_model.work import round_up
-from npulab.ir import Graph, GraphError, Node, Shapes, Trait, Value, has_trait, marks, specialize
+from npulab.ir import Graph, GraphError, Node, Shapes, Trait, Value, has_trait, marks
 from npulab.ir.dtypes import BITS
 from npulab.ir.text import html_table, spell_bytes, text_table
 
@@ -70,7 +70,7 @@ _HEADER = ("activations", "lower bound", "weights")
 
 def plan_memory(graph: Graph, shapes: Shapes | None = None, *, in_place: bool = True) -> MemoryPlan:
     """Place every value, with nodes run in the graph's order. Offsets that the graph already has play no part."""
-    return plan_static(*settle(specialize(graph, shapes)), in_place=in_place)
+    return plan_static(*at_shapes(graph, shapes), in_place=in_place)
 
 
 def plan_static(graph: Graph, assumed: frozenset[str], in_place: bool = True) -> MemoryPlan:

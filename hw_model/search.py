@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from npulab.hw_model import matmul_nest, matmul_time, vector_nest, vector_time
 from npulab.hw_model.chip import Chip
 from npulab.hw_model.chip_file import ChipLike, load_chip
 from npulab.hw_model.kernel_cost import PIPES, Columns, FitError, KernelCost, Slot
+from npulab.hw_model.memo import Memo
 from npulab.hw_model.work import Matmul, MatmulTiling, Tiling, VectorKernel, VectorTiling, Work
 from npulab.ir import InputError
 
@@ -21,6 +21,7 @@ UNITS: dict[type, tuple[Any, Any, type]] = {
     Matmul: (matmul_nest, matmul_time, MatmulTiling),
     VectorKernel: (vector_nest, vector_time, VectorTiling),
 }
+_COSTS: Memo[KernelCost] = Memo()
 
 
 def select(columns: Columns, index: Any) -> Columns:
@@ -110,13 +111,13 @@ def price(
 
     `warm` is the part of each read that L2 holds already. `whole_rows` admits no tile that cuts a reduced axis.
     """
-    return _price(work, load_chip(chip), tiling, tuple(warm), whole_rows)
+    question = work, load_chip(chip), tuple(warm), tiling, whole_rows
 
+    def answer() -> KernelCost:
+        found = search(*question)
+        return found.cost(found.best())
 
-@lru_cache(maxsize=8192)
-def _price(work: Work, chip: Chip, tiling: Tiling | None, warm: tuple[float, ...], whole_rows: bool) -> KernelCost:
-    found = search(work, chip, warm, tiling, whole_rows)
-    return found.cost(found.best())
+    return _COSTS.get(question, answer)
 
 
 def roofline_us(work: Work, chip: Chip, warm: Sequence[float]) -> float:

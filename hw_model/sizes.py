@@ -3,42 +3,80 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from npulab.ir import OPS, Graph, Node, ShapeError, TensorType, Trait, Value, has_trait
-from npulab.ir.inference import with_inputs
+from npulab.hw_model.memo import Memo, signature
+from npulab.ir import (
+    OPS,
+    Graph,
+    Node,
+    ShapeError,
+    Shapes,
+    TensorType,
+    Trait,
+    Value,
+    bind_symbols,
+    dims,
+    has_trait,
+    input_shapes,
+)
+from npulab.ir.inference import reinferred
+
+_RESULT_TYPES: Memo[tuple[TensorType, ...]] = Memo()
 
 
-def settle(graph: Graph, inputs: Sequence[TensorType] | None = None) -> tuple[Graph, frozenset[str]]:
+def at_shapes(graph: Graph, shapes: Shapes | None) -> tuple[Graph, frozenset[str]]:
+    """Like `specialize` and then `settle`, in one walk."""
+    fixed = input_shapes(graph, shapes)
+    return settle(graph, [replace(v.type, shape=fixed[v.name]) for v in graph.inputs], bind_symbols(graph, fixed))
+
+
+def settle(
+    graph: Graph, inputs: Sequence[TensorType], symbols: Mapping[str, int] | None = None
+) -> tuple[Graph, frozenset[str]]:
     """The graph with static shapes, and the names of the values whose shapes rest on an assumption."""
     if all(value.type.is_static for value in graph.values.values()):
         return graph, frozenset()
     assumed: set[str] = set()
     current: dict[str, Value] = {}
-    for index, value in enumerate(graph.inputs):
-        given = inputs[index] if inputs and not value.type.is_static else value.type
+    for value, given in zip(graph.inputs, inputs):
+        given = value.type if value.type.is_static else given
         current[value.name] = _assume(replace(value, type=given), (), False)
         if not given.is_static:
             assumed.add(value.name)
     nodes = []
     for node in graph.nodes:
-        operands = [value and current.get(value.name, value) for value in node.inputs]
-        declared = node.outputs
-        with suppress(ShapeError):  # two assumed sizes may disagree
-            node = with_inputs(node, operands)
-        node = replace(node, inputs=tuple(operands))
-        if not all(value.type.is_static for value in node.outputs):
-            assumed.update(value.name for value in node.outputs if not value.type.is_static)
-            results = (_assume(value, node.operands, has_trait(node, Trait.VIEW)) for value in node.outputs)
-            node = replace(node, outputs=tuple(results))
-        if any(value.name in assumed for value in node.operands):
-            assumed.update(value.name for value in declared if not value.type.is_static)
-        current.update((value.name, value) for value in node.outputs)
+        operands = tuple(value and current.get(value.name, value) for value in node.inputs)
+        is_doubtful = bool(assumed) and any(value.name in assumed for value in node.operands)
+        results = []
+        for value, inferred in zip(node.outputs, _result_types(node, operands, is_doubtful)):
+            if not inferred.is_static and symbols and inferred.shape:
+                inferred = replace(inferred, shape=tuple(dims.substitute(size, symbols) for size in inferred.shape))
+            if not inferred.is_static or (is_doubtful and not value.type.is_static):
+                assumed.add(value.name)
+            if inferred is not value.type or not inferred.is_static:
+                value = Value(value.name, inferred, None, value.marks)
+                current[value.name] = value = _assume(value, [v for v in operands if v], has_trait(node, Trait.VIEW))
+            results.append(value)
+        if operands != node.inputs or tuple(results) != node.outputs:
+            node = Node(node.name, node.op, operands, tuple(results), node.attrs, node.after, node.marks)
         nodes.append(node)
     ends = [tuple(current.get(value.name, value) for value in values) for values in (graph.inputs, graph.outputs)]
     return replace(graph, inputs=ends[0], nodes=tuple(nodes), outputs=ends[1]), frozenset(assumed)
+
+
+def _result_types(node: Node, operands: tuple[Value | None, ...], is_doubtful: bool) -> tuple[TensorType, ...]:
+    declared = tuple(value.type for value in node.outputs)
+    if operands == node.inputs:
+        return declared
+    try:
+        key = signature(node, operands)
+        return _RESULT_TYPES.get(key, lambda: tuple(v.type for v in reinferred(replace(node, inputs=operands)).outputs))
+    except ShapeError:
+        if is_doubtful:  # two assumed sizes may disagree
+            return declared
+        raise
 
 
 def _assume(value: Value, operands: Sequence[Value], is_view: bool) -> Value:

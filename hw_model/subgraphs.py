@@ -35,7 +35,11 @@ def bodies(node: Node) -> list[Body]:
         types = [outer.type if outer and outer.type.agrees_with(inner.type) else inner.type for inner, outer in pairs]
         fixed = pairs[len(pairs) - node.attrs.get("num_captures", len(pairs)) :]
         handed = {inner.name: outer for inner, outer in fixed if outer}
-        found.append(Body(name, *settle(graph, types), handed, *_runs(node, name)))
+        try:
+            static, assumed = settle(graph, types)
+        except ShapeError:  # a branch need not suit shapes for which it is not taken
+            static, assumed = settle(graph, [value.type for value in graph.inputs])
+        found.append(Body(name, static, assumed, handed, *_runs(node, name)))
     return found
 
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from npulab.hw_model.chip import Chip
 from npulab.hw_model.work import Matmul, Work
+from npulab.ir.dtypes import CODES
 
-LEVELS = ("measured", "extrapolated", "guessed")
+_NAMES = {dtype: dtype.name for dtype in CODES}  # NumPy is slow to spell them
 
 
 @dataclass(frozen=True)
 class Trust:
-    level: str  # one of LEVELS
+    level: str  # "measured", "extrapolated" or "guessed"
     reason: str
     # The cross-validated absolute error in percent, where such kernels were measured on this chip.
     median_error: float | None = None
@@ -23,9 +25,10 @@ class Trust:
 
 
 def main_dtype(work: Work) -> str:
-    return str((work if isinstance(work, Matmul) else (*work.reads, *work.writes)[0]).dtype.name)
+    return _NAMES[(work if isinstance(work, Matmul) else (*work.reads, *work.writes)[0]).dtype]
 
 
+@lru_cache(maxsize=1024)
 def trust(chip: Chip, kind: str, dtype: str, caveat: str = "") -> Trust:
     if caveat:
         return Trust("guessed", caveat)

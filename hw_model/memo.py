@@ -1,0 +1,47 @@
+"""Remembers results by what a node looks like, since layers repeat and a pipeline prices the same nodes again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+from npulab.ir import OPS, Node, Value
+from npulab.ir.graph import fingerprint
+
+T = TypeVar("T")
+_LIMIT = 50_000
+_ALL: list[dict[Hashable, object]] = []
+
+
+def signature(node: Node, inputs: tuple[Value | None, ...]) -> Hashable | None:
+    """All that inference and pricing see of a tensor op. None for a node that holds more, such as a graph."""
+    definition = OPS.get(node.op)
+    if definition is None or definition.level not in ("graph", "device") or (node.attrs and node.subgraphs):
+        return None
+    operands = []
+    for index, value in enumerate(inputs):
+        if value and index in definition.static and value.data is not None and value.type.elements is None:
+            return None
+        operands.append(value and (value.type, value.type.elements, value.data is None))
+    return node.op, fingerprint(node.attrs) if node.attrs else (), *operands, *(value.type for value in node.outputs)
+
+
+class Memo(Generic[T]):
+    def __init__(self) -> None:
+        self._results: dict[Hashable, T] = {}
+        _ALL.append(self._results)  # type: ignore[arg-type]
+
+    def get(self, key: Hashable | None, make: Callable[[], T]) -> T:
+        if key is None:
+            return make()
+        if (result := self._results.get(key)) is None:
+            if len(self._results) >= _LIMIT:
+                self._results.clear()
+            result = self._results[key] = make()
+        return result
+
+
+def forget() -> None:
+    """Empty every cache, so that a benchmark can time new queries."""
+    for results in _ALL:
+        results.clear()
