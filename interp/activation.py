@@ -29,15 +29,15 @@ def _shrink(x: Tensor, bias: float, lambd: float) -> Tensor:
     return jnp.where(real < -lambd, real + bias, jnp.where(real > lambd, real - bias, 0))
 
 
-# Each takes the operands, and the op's attributes by name.
+# Each takes the operands, and the op's attributes by name. Adding 0 turns -0 into 0, where onnxruntime does.
 ACTIVATIONS: dict[str, Function] = {
-    "Celu": lambda x, alpha: _elu(x, alpha, alpha),
+    "Celu": lambda x, alpha: _elu(x, alpha, alpha) + 0.0,
     "Elu": _elu,
     "Gelu": _gelu,
     "HardSigmoid": lambda x, alpha, beta: jnp.clip(alpha * x + beta, 0, 1),
     "LeakyRelu": lambda x, alpha: jnp.where(x < 0, alpha * x, x),
-    "PRelu": lambda x, slope: jnp.where(x > 0, x, x * slope),
-    "Selu": lambda x, alpha, gamma: gamma * _elu(x, alpha),
+    "PRelu": lambda x, slope: jnp.where(x < 0, x * slope, x),
+    "Selu": lambda x, alpha, gamma: gamma * _elu(x, alpha) + 0.0,
     "Shrink": _shrink,
     "Swish": lambda x, alpha: x * jax.nn.sigmoid(alpha * x),
     "ThresholdedRelu": lambda x, alpha: jnp.where(x > alpha, x, 0),

@@ -30,16 +30,17 @@ def converted(x: Tensor, dtype: DType, saturate: bool = True, round_mode: str = 
 
 
 def _truncated(x: Tensor, dtype: DType) -> Tensor:
-    """ONNX leaves a float that does not fit undefined. This gives what onnxruntime gives on x86, on any device."""
+    """ONNX leaves a float that does not fit undefined. On any device, this gives what x86's vector units give."""
     xp = namespace(x)
     x = x if x.dtype == dtypes.FLOAT64 else x.astype(np.float32)
     if dtypes.BITS[dtype] < 8:  # ONNX's own tests want 0 here
         fits = (x > dtypes.info(dtype).min - 1) & (x < dtypes.info(dtype).max + 1)
         return xp.where(fits, x, 0).astype(np.int8).astype(dtype)
-    if dtype == np.uint64:
-        high = (x >= 2.0**63) & (x < 2.0**64)
-        return xp.where(high, xp.where(high, x, 0).astype(dtype), _truncated(x, dtypes.INT64).astype(dtype))
-    register = dtypes.INT64 if dtype in (np.int64, np.uint32) else dtypes.INT32
+    register = dtypes.INT64 if dtype.itemsize == 8 else dtypes.INT32
+    if dtype in (np.uint32, np.uint64):
+        half = 2 ** (dtypes.BITS[dtype] - 1)
+        upper = x >= float(half)
+        return _truncated(xp.where(upper, x - float(half), x), register).astype(dtype) ^ upper * dtype.type(half)
     lowest = float(dtypes.info(register).min)
     return xp.where((x >= lowest) & (x < -lowest), x, lowest).astype(register).astype(dtype)
 

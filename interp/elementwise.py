@@ -8,12 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from npulab.interp.kernel import Call, Function, Tensor, kernel, namespace
+from npulab.interp.cast import converted
+from npulab.interp.flat import in_chunks, run_flat
+from npulab.interp.kernel import Call, Function, Tensor, as_computed, kernel, namespace
 from npulab.ir import Array, ExecutionError, dtypes
 
 
 def _softplus(x: Tensor) -> Tensor:
     return jnp.logaddexp(x, 0)
+
+
+def _relu(x: Tensor) -> Tensor:
+    # -0 and NaN pass through, and the gradient at 0 is 0.
+    return jnp.where(x > 0, x, lax.stop_gradient(jnp.where(x < 0, 0, x)))
 
 
 _FORMULAS: dict[str, Function] = {
@@ -55,10 +62,10 @@ _FORMULAS: dict[str, Function] = {
     "Not": jnp.logical_not,
     "Or": jnp.logical_or,
     "Reciprocal": jnp.reciprocal,
-    "Relu": lambda x: jnp.maximum(x, 0),
+    "Relu": _relu,
     "Round": jnp.rint,
     "Sigmoid": jax.nn.sigmoid,
-    "Sign": jnp.sign,
+    "Sign": lambda x: jnp.where(x == 0, 0, jnp.sign(x)),
     "Sin": jnp.sin,
     "Sinh": jnp.sinh,
     "Softplus": _softplus,
@@ -89,19 +96,33 @@ def divide(call: Call, a: Tensor, b: Tensor) -> Tensor:
 
 @kernel("Mod", runs="flat", guard=_refuse_zero_divisor)
 def modulo(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    return jnp.fmod(a, b) if call["fmod"] else jnp.mod(a, b)
+    if call["fmod"]:
+        return jnp.fmod(a, b)
+    rest = jnp.mod(a, b)
+    return jnp.copysign(rest, b) if a.dtype in dtypes.FLOATS else rest
 
 
-@kernel("Pow", runs="flat")
+def _square(_: None, x: Tensor) -> tuple[Tensor]:
+    return (x * x,)
+
+
+def _power_step(call: Call, x: Array, exponent: Array) -> Tensor:
+    if x.dtype in dtypes.FLOATS and exponent.size == 1 and exponent.item() == 2:
+        return in_chunks(_square, None, [as_computed(x)], call.shape, call.dtype)
+    return run_flat(call, [x, exponent])
+
+
+@kernel("Pow", runs="flat", step=_power_step)
 def power(call: Call, x: Tensor, exponent: Tensor) -> Tensor:
     if x.dtype in dtypes.FLOATS:
         # Squares are by far the commonest power, and a product is correctly rounded where pow need not be.
         return jnp.where(exponent == 2, x * x, jnp.power(x, exponent.astype(x.dtype)))
     if exponent.dtype in dtypes.FLOATS:
-        return jnp.power(x.astype(jnp.float64), exponent.astype(jnp.float64))
+        return converted(jnp.power(x.astype(jnp.float64), exponent.astype(jnp.float64)), x.dtype)
     # A negative power truncates to 0, except that of 1 and -1, where only its parity counts.
+    # Past 63 every other base has overflowed, and JAX reads only six bits of an exponent.
     unit = jnp.abs(x) == 1
-    whole = jnp.power(x, jnp.where(unit, exponent & 1, jnp.maximum(exponent, 0)).astype(x.dtype))
+    whole = jnp.power(x, jnp.where(unit, exponent & 1, jnp.clip(exponent, 0, 63)).astype(x.dtype))
     return jnp.where((exponent < 0) & ~unit, 0, whole)
 
 
@@ -112,8 +133,12 @@ def where(call: Call, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 @kernel("Clip", runs="flat")
 def clip(call: Call, x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
-    clipped = x if low is None else jnp.maximum(x, low)
-    return (clipped if high is None else jnp.minimum(clipped, high)).reshape(x.shape)
+    # An absent bound is the dtype's largest finite number, and a bound of NaN does nothing.
+    limits = dtypes.info(x.dtype)
+    low, high = limits.min if low is None else low, limits.max if high is None else high
+    low, high = jnp.asarray(low, x.dtype), jnp.asarray(high, x.dtype)
+    raised = jnp.where(x < low, low, x)
+    return jnp.where(raised > high, high, raised).reshape(x.shape)
 
 
 @kernel("IsInf", runs="flat")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from npulab.interp.kernel import Call, Tensor, kernel
+from npulab.interp.kernel import Call, Tensor, computed_dtype, kernel
+from npulab.interp.reduce import at_extreme
 
 
 @kernel("Softmax")
@@ -18,12 +19,18 @@ def log_softmax(call: Call, x: Tensor) -> Tensor:
     return jax.nn.log_softmax(x, call["axis"])
 
 
+def _stashed(call: Call, x: Tensor) -> Tensor:
+    """`stash_type` can widen the statistics, but never narrows them."""
+    return x.astype(jnp.promote_types(x.dtype, computed_dtype(call.attrs.get("stash_type", x.dtype))))
+
+
 def _trailing_mean(call: Call, x: Tensor) -> Tensor:
     return jnp.mean(x, tuple(range(call["axis"] % x.ndim, x.ndim)), keepdims=True)
 
 
 @kernel("LayerNormalization")
 def layer_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor = None) -> Tensor:
+    x = _stashed(call, x)
     mean = _trailing_mean(call, x)
     centred = x - mean
     deviation = jnp.sqrt(_trailing_mean(call, centred * centred) + call["epsilon"])
@@ -33,13 +40,16 @@ def layer_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor = None) -> Ten
 
 @kernel("RMSNormalization")
 def rms_norm(call: Call, x: Tensor, scale: Tensor) -> Tensor:
+    x = _stashed(call, x)
     return x / jnp.sqrt(_trailing_mean(call, x * x) + call["epsilon"]) * scale
 
 
 @kernel("Hardmax")
 def hardmax(call: Call, x: Tensor) -> Tensor:
-    axis = call["axis"] % x.ndim
-    return jax.nn.one_hot(jnp.argmax(x, axis), x.shape[axis], dtype=x.dtype, axis=axis) if x.size else x
+    if x.size == 0:
+        return x
+    found = at_extreme(x, axis := call["axis"] % x.ndim)
+    return found & (jnp.cumsum(found, axis) == 1)
 
 
 def _per_channel(x: Tensor, *parameters: Tensor) -> list[Tensor]:
@@ -67,7 +77,7 @@ def batch_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor,
 def group_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     if x.size == 0:
         return x
-    groups = x.reshape(x.shape[0], call.attrs.get("num_groups", x.shape[1]), -1)
+    groups = _stashed(call, x).reshape(x.shape[0], call.attrs.get("num_groups", x.shape[1]), -1)
     scale, bias = _per_channel(x, scale, bias)
     return _standardized(groups, (2,), call["epsilon"]).reshape(x.shape) * scale + bias
 

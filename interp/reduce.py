@@ -19,8 +19,8 @@ def _extremes(dtype: DType) -> tuple[float, float]:
 
 
 def _mean(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    total = jnp.sum(x, axes, x.dtype)
-    return jax.lax.div(total, jnp.full_like(total, math.prod(x.shape[axis] for axis in axes)))
+    total = jnp.sum(x, axes)  # narrow integers add up in 64 bits
+    return jax.lax.div(total, jnp.full_like(total, math.prod(x.shape[axis] for axis in axes) or 1))
 
 
 def _real(x: Tensor) -> Tensor:
@@ -54,11 +54,21 @@ def reduction(call: Call, x: Tensor, axes: Array | None = None) -> Tensor:
     return _FORMULAS[call.op](x, reduced_axes(x.ndim, listed, call["noop_with_empty_axes"])).reshape(call.shape)
 
 
+def at_extreme(x: Tensor, axis: int, largest: bool = True) -> Tensor:
+    """Where the extreme is. As in a search from the front, a NaN is passed over, but none beats one that is first."""
+    usable = x == x
+    filled = jnp.where(usable, x, jnp.asarray(_extremes(x.dtype)[not largest], x.dtype))
+    found = x == (jnp.max if largest else jnp.min)(filled, axis, keepdims=True)
+    return found & jax.lax.slice_in_dim(usable, 0, 1, axis=axis)
+
+
 @kernel("ArgMax", "ArgMin")
 def position_of_extreme(call: Call, x: Tensor) -> Tensor:
-    find, axis = jnp.argmax if call.op == "ArgMax" else jnp.argmin, call["axis"]
-    position = x.shape[axis] - 1 - find(jnp.flip(x, axis), axis) if call["select_last_index"] else find(x, axis)
-    return position.reshape(call.shape)
+    axis = call["axis"] % x.ndim
+    found, places = at_extreme(x, axis, call.op == "ArgMax"), jax.lax.broadcasted_iota(jnp.int64, x.shape, axis)
+    if call["select_last_index"]:
+        return jnp.where(found, places, 0).max(axis).reshape(call.shape)
+    return (jnp.where(found, places, x.shape[axis]).min(axis) % x.shape[axis]).reshape(call.shape)
 
 
 @kernel("CumSum", "CumProd")

@@ -36,8 +36,12 @@ JUMPS = MAP | Trait.DISCONTINUOUS
 
 def _stored(element: Any, dtype: DType) -> Any:
     """An element as the dtype holds it, or None where that is not certain."""
-    if element is None or isinstance(element, SymDim):
-        return element if dtype in dtypes.INDICES else None
+    if element is None:
+        return None
+    if isinstance(element, SymDim):
+        # A size times a huge factor may wrap round, and its formula would not.
+        modest = max(map(abs, element.terms.values())) < 2 ** (dtypes.BITS[dtype] // 2)
+        return element if dtype in dtypes.INDICES and modest else None
     if dtype == BOOL:
         return bool(element)
     if dtype in INTEGERS:
@@ -53,7 +57,7 @@ def mapped(dtype: DType, operands: tuple[Value, ...], carry: Carry | None = None
     """The type of an elementwise result, with `carry` applied to the elements that are known."""
     result = TensorType(dtype, broadcast(*(value.shape for value in operands)))
     if carry and any(value.elements for value in operands) and result.is_static and 0 < result.size <= MAX_CARRIED:
-        contents = np.broadcast(*map(carried, operands))  # type: ignore[arg-type]
+        contents = zip(*(np.broadcast_to(np.asarray(carried(value)), result.static_shape).flat for value in operands))
         return carrying(dtype, result.shape, [_stored(carry(*group), dtype) for group in contents])
     formats = [value.type.format for value in operands if value.rank == result.rank and value.type.format != "ND"]
     return replace(result, format=formats[0]) if formats else result
@@ -95,7 +99,12 @@ def _comparison(compare: Callable[[Any, Any], bool]) -> Carry:
 
 
 def _extreme(symbolic: Carry, concrete: Carry) -> Carry:
-    return _known(lambda *xs: _concrete(concrete)(*xs) if isinstance(xs[0], float) else reduce(symbolic, xs))
+    def carry(*xs: Any) -> Any:
+        if not isinstance(xs[0], float):
+            return reduce(symbolic, xs)
+        return None if xs.count(0) > 1 else _concrete(concrete)(*xs)  # the sign of a tie of zeros is open
+
+    return _known(carry)
 
 
 def _unary(name: str, among: Collection[DType] = FLOATS, traits: Trait = MAP, carry: Carry | None = None) -> None:

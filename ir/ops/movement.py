@@ -80,7 +80,12 @@ def split(x: Value, split: Value | None = None, *, axis: int = 0, num_outputs: i
 
 def slice_of(size: int, start: int, end: int, step: int) -> slice:
     """ONNX's bounds as a Python slice. The two differ where a backward slice starts before the axis."""
-    return slice(max(start, -size) if step < 0 else start, end, step)
+    return slice(max(start, -size) if step < 0 else start, _end(end, step), step)
+
+
+def _end(end: Known, step: int) -> Known:
+    """onnxruntime reads the largest int32 or int64 as "to the end" in either direction."""
+    return -dims.LARGEST_SIZE - 2 if step < 0 and end in (2**31 - 1, 2**63 - 1) else end
 
 
 def _position(index: Known, size: Known, low: int, high: Known) -> Dim:
@@ -100,7 +105,7 @@ def _slice_length(size: Known, start: Known, end: Known, step: Known) -> Dim:
     if step > 0:
         first, last = _position(start, size, 0, size), _position(end, size, 0, size)
     else:
-        last, first = _position(start, size, 0, size - 1), _position(end, size, -1, size - 1)
+        last, first = _position(start, size, 0, size - 1), _position(_end(end, step), size, -1, size - 1)
     return dims.known(lambda a, b: dims.ceildiv(dims.maximum(b - a, 0), abs(step)), first, last)
 
 

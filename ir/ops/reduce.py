@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from npulab.ir import dims
-from npulab.ir.dtypes import INDICES, INT64, NUMBERS
+from npulab.ir.dtypes import BOOL, INDICES, INT64, NUMBERS
 from npulab.ir.graph import Value
 from npulab.ir.ops.definition import Trait, define
 from npulab.ir.ops.rules import (
+    axis_set,
     carrying,
     common_dtype,
     conflict,
     int_list,
-    normal_axes,
     normal_axis,
     require,
-    unknown_dims,
 )
 from npulab.ir.types import TensorType
 
@@ -25,7 +24,7 @@ REDUCTIONS = (
 
 
 def reduced_axes(rank: int, axes: tuple[int, ...], noop_with_empty_axes: int) -> tuple[int, ...]:
-    return normal_axes(axes if axes or noop_with_empty_axes else range(rank), rank)
+    return axis_set(axes if axes or noop_with_empty_axes else range(rank), rank)
 
 
 def _without(shape: dims.Shape, axes: tuple[int, ...], keepdims: int) -> dims.Shape:
@@ -35,9 +34,12 @@ def _without(shape: dims.Shape, axes: tuple[int, ...], keepdims: int) -> dims.Sh
 def _reduction(name: str) -> None:
     @define(name, Trait.REDUCTION, static=["axes"])
     def infer(x: Value, axes: Value | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> TensorType:
+        common_dtype(x, among=NUMBERS | {BOOL} if name in ("ReduceMax", "ReduceMin") else NUMBERS)
         listed = () if axes is None else int_list(axes)
+        if x.shape is not None and listed is None and keepdims:
+            return TensorType(x.dtype, [1 if size == 1 else None for size in x.shape])
         if x.shape is None or listed is None:
-            return TensorType(x.dtype, unknown_dims(x.rank) if keepdims else None)
+            return TensorType(x.dtype, () if listed == () and not (keepdims or noop_with_empty_axes) else None)
         chosen = reduced_axes(len(x.shape), listed, noop_with_empty_axes)
         # Exporters count elements as the product of a shape.
         counts = name == "ReduceProd" and x.dtype == INT64 and len(chosen) == len(x.shape) and x.elements is not None

@@ -71,6 +71,11 @@ def normal_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
     return result
 
 
+def axis_set(axes: Iterable[int], rank: int) -> tuple[int, ...]:
+    """Like `normal_axes`, for the ops that let an axis repeat."""
+    return tuple(dict.fromkeys(normal_axis(axis, rank) for axis in axes))
+
+
 def with_dim(shape: Shape, axis: int, size: Dim) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
