@@ -18,6 +18,11 @@ def _elu(x: Tensor, alpha: float, width: float = 1) -> Tensor:
     return jnp.where(x < 0, alpha * jnp.expm1(jnp.minimum(x, 0) / width), x)
 
 
+def _plain_zero(x: Tensor) -> Tensor:
+    """Turn -0 into 0, as onnxruntime's Celu and Selu do."""
+    return jnp.where(x < 0, x, jnp.abs(x))
+
+
 def _gelu(x: Tensor, approximate: str) -> Tensor:
     if approximate == "tanh":
         return 0.5 * x * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
@@ -29,15 +34,15 @@ def _shrink(x: Tensor, bias: float, lambd: float) -> Tensor:
     return jnp.where(real < -lambd, real + bias, jnp.where(real > lambd, real - bias, 0))
 
 
-# Each takes the operands, and the op's attributes by name. Adding 0 turns -0 into 0, where onnxruntime does.
+# Each takes the operands, and the op's attributes by name.
 ACTIVATIONS: dict[str, Function] = {
-    "Celu": lambda x, alpha: _elu(x, alpha, alpha) + 0.0,
+    "Celu": lambda x, alpha: _elu(_plain_zero(x), alpha, alpha),
     "Elu": _elu,
     "Gelu": _gelu,
     "HardSigmoid": lambda x, alpha, beta: jnp.clip(alpha * x + beta, 0, 1),
     "LeakyRelu": lambda x, alpha: jnp.where(x < 0, alpha * x, x),
     "PRelu": lambda x, slope: jnp.where(x < 0, x * slope, x),
-    "Selu": lambda x, alpha, gamma: gamma * _elu(x, alpha) + 0.0,
+    "Selu": lambda x, alpha, gamma: gamma * _elu(_plain_zero(x), alpha),
     "Shrink": _shrink,
     "Swish": lambda x, alpha: x * jax.nn.sigmoid(alpha * x),
     "ThresholdedRelu": lambda x, alpha: jnp.where(x > alpha, x, 0),

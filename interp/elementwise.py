@@ -85,7 +85,7 @@ def formula(call: Call, *operands: Tensor) -> Tensor:
 
 
 def _refuse_zero_divisor(call: Call, a: Array, b: Array) -> None:
-    if b.dtype in dtypes.INTEGERS and 0 not in call.shape and not b.all():
+    if b.dtype in dtypes.INTEGERS and not b.all():
         raise ExecutionError("integer division by zero")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import jax.numpy as jnp
+import numpy as np
 
 from npulab.interp.cast import converted
 from npulab.interp.kernel import Call, Tensor, computed_dtype, kernel
@@ -18,7 +19,7 @@ def _spread(call: Call, parameter: Tensor, x: Tensor, dtype: DType) -> Tensor:
         return parameter.reshape(())
     axis = call["axis"] % x.ndim
     if call["block_size"]:
-        return jnp.take(parameter, jnp.arange(x.shape[axis]) // call["block_size"], axis)
+        return jnp.take(parameter, np.arange(x.shape[axis]) // call["block_size"], axis, mode="clip")
     return parameter.reshape(parameter.shape + (1,) * (x.ndim - axis - 1))
 
 
@@ -27,7 +28,7 @@ def quantized(steps: Tensor, zero_point: Tensor, dtype: DType, saturate: bool = 
     if dtype in dtypes.FLOATS:
         return converted(jnp.where(zero_point == 0, steps, steps + zero_point), dtype, saturate)
     limits = dtypes.info(dtype)
-    shifted = jnp.nan_to_num(jnp.rint(steps) + zero_point, nan=limits.min)
+    shifted = jnp.where(jnp.isnan(steps), limits.min, jnp.rint(steps) + zero_point)
     return jnp.clip(shifted, limits.min, limits.max).astype(jnp.int64).astype(dtype)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from npulab.interp.activation import ACTIVATIONS
@@ -105,7 +106,7 @@ def recurrent(call: Call, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor) ->
     (steps, batch, _), (ways, rows, hidden) = x.shape, r.shape
     b = jnp.zeros((ways, 2 * rows), x.dtype) if b is None else b
     p = jnp.zeros((ways, 3 * hidden), x.dtype) if p is None else p
-    lengths = jnp.full(batch, steps) if lengths is None else lengths
+    lengths = np.full(batch, steps) if lengths is None else lengths
     states = [h, c] if call.op == "LSTM" else [h]
     states = [jnp.zeros((ways, batch, hidden), x.dtype) if each is None else each for each in states]
     functions, results = _activations(call), []

@@ -53,7 +53,7 @@ def _interpolated(call: Call, x: Tensor, axis: int, sources: Array, scale: float
         weights = np.where((taps < 0) | (taps >= x.shape[axis]), 0, weights)
     total = weights.sum(1, keepdims=True)
     weights = (weights / np.where(total == 0, 1, total)).reshape(taps.shape + (1,) * (x.ndim - axis - 1))
-    return (jnp.take(x, taps.clip(0, x.shape[axis] - 1), axis) * weights.astype(x.dtype)).sum(axis + 1)
+    return (jnp.take(x, taps, axis, mode="clip") * weights.astype(x.dtype)).sum(axis + 1)
 
 
 @kernel("Resize")
@@ -78,7 +78,7 @@ def resize(call: Call, x: Tensor, roi: Tensor = None, scales: Tensor = None, siz
             outside = outside | ((sources < 0) | (sources > size - 1)).reshape((-1,) + (1,) * (x.ndim - axis - 1))
         if picks:
             taps = _nearest(sources, call["nearest_mode"]).clip(0, size - 1).astype(np.int64)
-            x = x if np.array_equal(taps, np.arange(size)) else jnp.take(x, taps, axis)
+            x = x if np.array_equal(taps, np.arange(size)) else jnp.take(x, taps, axis, mode="clip")
         elif not np.array_equal(sources, np.arange(size)):
             x = _interpolated(call, x, axis, sources, float(scale))
     if outside.any():

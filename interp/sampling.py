@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
-from functools import reduce
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npulab.interp.kernel import Call, Tensor, kernel
+from npulab.interp.kernel import Call, Function, Tensor, kernel
 from npulab.interp.resize import cubic_weights
 from npulab.ir import Array, ExecutionError
 
 _MOST_SAMPLES_A_BIN = 2**20
 
 
-def _taps(place: Tensor, mode: str) -> list[tuple[Tensor, Tensor]]:
-    """The pixels on one axis that a place reads, each with its weight."""
+def _taps(place: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+    """The pixels on one side that each place reads, along a new last axis, and their weights."""
+    place = place[..., None]
     if mode == "nearest":
-        return [(jnp.rint(place), jnp.ones_like(place))]
-    first = jnp.floor(place)
-    if mode == "linear":
-        return [(first, 1 - (place - first)), (first + 1, place - first)]
-    return [(first + step, cubic_weights(place - first - step, -0.75)) for step in range(-1, 3)]
+        return jnp.rint(place), jnp.ones_like(place)
+    pixels = jnp.floor(place) + np.array([0, 1] if mode == "linear" else [-1, 0, 1, 2], place.dtype)
+    return pixels, 1 - jnp.abs(place - pixels) if mode == "linear" else cubic_weights(place - pixels, -0.75)
 
 
 def _padded(pixel: Tensor, size: int, padding: str, aligned: bool) -> tuple[Tensor, Tensor]:
@@ -35,17 +32,27 @@ def _padded(pixel: Tensor, size: int, padding: str, aligned: bool) -> tuple[Tens
         period = max(2 * size - 2, 1) if aligned else 2 * size
         pixel = jnp.mod(pixel, period)
         pixel = jnp.minimum(pixel, period - pixel - (not aligned))
-    inside = (pixel >= 0) & (pixel < size) if padding == "zeros" else True
+    inside = (pixel >= 0) & (pixel < size) if padding == "zeros" else np.ones(pixel.shape[-1], bool)
     return jnp.clip(pixel, 0, size - 1).astype(jnp.int32), inside
 
 
 def _terms(
     image: Tensor, places: Sequence[Tensor], mode: str = "linear", padding: str = "zeros", aligned: bool = False
-) -> Iterator[Tensor]:
-    """The weighted pixels that add up to an image, channels first, at the places (a tensor for each side)."""
-    for corner in itertools.product(*(_taps(place, mode) for place in places)):
-        pixels, inside = zip(*(_padded(tap, size, padding, aligned) for (tap, _), size in zip(corner, image.shape[1:])))
-        yield jnp.where(reduce(jnp.logical_and, inside), image[:, *pixels], 0) * math.prod(w for _, w in corner)
+) -> Tensor:
+    """The weighted pixels, along a new last axis, that add up to an image at the places (a tensor for each side)."""
+    index, inside, weight = np.zeros(1, np.int32), np.ones(1, bool), np.ones(1, places[0].dtype)
+
+    def crossed(join: Function, so_far: Tensor, side: Tensor) -> Tensor:
+        pairs = join(so_far[..., None], side[..., None, :])
+        return pairs.reshape(*pairs.shape[:-2], math.prod(pairs.shape[-2:]))
+
+    for place, size in zip(places, image.shape[1:]):
+        taps, weights = _taps(place, mode)
+        pixels, found = _padded(taps, size, padding, aligned)
+        index, inside = crossed(jnp.add, index * size, pixels), crossed(jnp.logical_and, inside, found)
+        weight = crossed(jnp.multiply, weight, weights)
+    rows = image.reshape(len(image), math.prod(image.shape[1:]))
+    return jnp.where(inside, jnp.take(rows, index, 1, mode="clip"), 0) * weight
 
 
 @kernel("GridSample")
@@ -53,9 +60,9 @@ def grid_sample(call: Call, x: Tensor, grid: Tensor) -> Tensor:
     aligned = bool(call["align_corners"])
 
     def sample(image: Tensor, points: Tensor) -> Tensor:
-        sides = zip(jnp.unstack(points, axis=-1)[::-1], image.shape[1:])
+        sides = zip((points[..., axis] for axis in reversed(range(image.ndim - 1))), image.shape[1:])
         places = [(at + 1) / 2 * (size - 1) if aligned else ((at + 1) * size - 1) / 2 for at, size in sides]
-        return sum(_terms(image, places, call["mode"], call["padding_mode"], aligned))
+        return _terms(image, places, call["mode"], call["padding_mode"], aligned).sum(-1)
 
     return jax.vmap(sample)(x, grid)
 
@@ -81,10 +88,10 @@ def _aligned_region(call: Call, image: Tensor, roi: Tensor) -> Tensor:
             place = start[axis] + corners * size[axis] + (step.astype(roi.dtype) + 0.5) * size[axis] / counts[axis]
             places.append(jnp.clip(place, 0, image.shape[1 + axis] - 1))
             inside.append((place >= -1) & (place <= image.shape[1 + axis]))
-        terms = [jnp.where(inside[0] & inside[1], term, 0) for term in _terms(image, places)]
+        terms = jnp.where((inside[0] & inside[1])[..., None], _terms(image, places), 0)
         if call["mode"] == "avg":
-            return so_far + sum(terms)
-        return reduce(jnp.maximum, terms, jnp.where(index == 0, -jnp.inf, so_far))
+            return so_far + terms.sum(-1)
+        return jnp.maximum(terms.max(-1), jnp.where(index == 0, -jnp.inf, so_far))
 
     count = counts[0] * counts[1]
     total = lax.fori_loop(0, count, take_sample, jnp.zeros(call.shape[1:], image.dtype))
@@ -114,7 +121,7 @@ def deformable_conv(call: Call, x: Tensor, w: Tensor, offset: Tensor, b: Tensor 
     places = _window_places(call, w.shape[2:], call.shape[2:])
     (rank, taps, count), parts = places.shape, len(x) * call["offset_group"]
     moved = offset.reshape(parts, taps, rank, count).swapaxes(1, 2) + places.astype(x.dtype)
-    patches = jax.vmap(lambda image, at: sum(_terms(image, list(at))))(x.reshape(parts, -1, *x.shape[2:]), moved)
+    patches = jax.vmap(lambda image, at: _terms(image, list(at)).sum(-1))(x.reshape(parts, -1, *x.shape[2:]), moved)
     patches = patches if mask is None else patches * mask.reshape(parts, 1, taps, count)
     filters = w.reshape(call["group"], -1, w.shape[1] * taps)
     result = (filters @ patches.reshape(len(x), call["group"], -1, count)).reshape(call.shape)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from npulab.interp.kernel import Call, Tensor, as_dtype, computed_dtype, kernel
 from npulab.ir import Array, ExecutionError
@@ -16,8 +17,8 @@ from npulab.ir import Array, ExecutionError
 @kernel("TopK")
 def top_k(call: Call, x: Tensor, k: Array) -> Tensor:
     order = jnp.argsort(x, call["axis"], stable=True, descending=bool(call["largest"]))
-    places = jnp.take(order, np.arange(k.item()), call["axis"])
-    return jnp.take_along_axis(x, places, call["axis"]), places
+    places = lax.slice_in_dim(order, 0, k.item(), axis=call["axis"] % x.ndim)
+    return jnp.take_along_axis(x, places, call["axis"], mode="clip"), places
 
 
 @kernel("NonZero", runs="host")

@@ -32,7 +32,7 @@ def dft(call: Call, x: Tensor, length: Array | None = None, axis: Array | None =
 @kernel("STFT")
 def stft(call: Call, x: Tensor, step: Array, window: Tensor = None, length: Array | None = None) -> Tensor:
     size = length.item() if length is not None else x.shape[1] if window is None else len(window)
-    frames = _numbers(x)[:, jnp.arange(call.shape[1])[:, None] * step.item() + jnp.arange(size)]
+    frames = jnp.take(_numbers(x), np.arange(call.shape[1])[:, None] * step.item() + np.arange(size), 1, mode="clip")
     return _parts((jnp.fft.rfft if call["onesided"] else jnp.fft.fft)(frames if window is None else frames * window))
 
 

@@ -10,6 +10,8 @@ import npulab
 from npulab.ir import OPS
 
 OPSET = 26
+# onnxruntime has no kernel for the newest version of these, which only added dtypes.
+OLDER_OPSETS = {"RoiAlign": 21}
 rng = np.random.default_rng(0)
 
 
@@ -57,7 +59,8 @@ def session(nodes, feeds, outputs):
         for name, array in feeds.items()
     ]
     graph = onnx.helper.make_graph(nodes, "case", inputs, [onnx.ValueInfoProto(name=name) for name in outputs])
-    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", OPSET)], ir_version=13)
+    opset = min(OLDER_OPSETS.get(node.op_type, OPSET) for node in nodes)
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)], ir_version=13)
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4

@@ -134,7 +134,7 @@ FAMILIES = {
         case("MatMul", floats(3, 1, 2, 3), X),
         case("Gemm", floats(4, 3), floats(5, 4), floats(5), transA=1, transB=1, alpha=0.5, beta=2.0),
         case("Einsum", X, floats(2, 5, 4), equation="...qd, ...kd -> ...qk"),
-        case("Einsum", floats(3, 3, 2), floats(4), equation="iib,A"),
+        case("Einsum", floats(3, 3, 2), floats(4), equation="iib,a"),
         case("Det", floats(2, 4, 4)),
     ],
     "quantizers": [

@@ -84,6 +84,14 @@ def _divide(a: Any, b: Any) -> Any:
     return a // b if a // b * b == a or (dims.at_least(a, 0) and dims.at_least(b, 0)) else None
 
 
+def _exact_power(x: float, exponent: float) -> float | None:
+    """Whole powers and roots of whole numbers, on which every implementation of pow agrees."""
+    if x < 0 or x != int(x) or x > 2**24 or (exponent != 0.5 and exponent not in range(25)):
+        return None
+    result = math.sqrt(x) if exponent == 0.5 else x ** int(exponent)
+    return result if result == int(result) and 0 < result <= 2**24 else None
+
+
 def _comparison(compare: Callable[[Any, Any], bool]) -> Carry:
     def carry(a: Any, b: Any) -> bool | None:
         if not isinstance(a, SymDim) and not isinstance(b, SymDim):
@@ -166,7 +174,7 @@ _variadic("Mean")
 @define("Pow", MAP)
 def power(x: Value, exponent: Value) -> TensorType:
     common_dtype(exponent, among=NUMBERS)
-    return mapped(common_dtype(x, among=NUMBERS), (x, exponent))
+    return mapped(common_dtype(x, among=NUMBERS), (x, exponent), _concrete(_exact_power))
 
 
 @define("Mod", JUMPS)

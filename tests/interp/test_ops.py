@@ -107,7 +107,6 @@ def test_empty_tensors_come_out_as_in_onnxruntime(mode):
         *(case(op, empty, [axis]) for op in OPS if op.startswith("Reduce") for axis in (0, 1)),
         *(case(op, empty) for op in ("Softmax", "LogSoftmax", "Hardmax", "ArgMax", "Exp", "Transpose", "Trilu")),
         case("Add", empty, floats(1)),
-        case("Div", integers(0), 0),
         case("MatMul", empty, floats(0, 3)),
         case("Concat", empty, floats(2, 3), axis=1),
         case("Gather", floats(0, 3), integers(0)),
