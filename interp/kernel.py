@@ -77,7 +77,7 @@ def kernel(
     """Register `function(call, *operands)`, which gives a tensor or a sequence of them. Jit mode always traces it.
 
     `runs` says what step mode does with it:
-      "xla"   traces it for each shape: small tensors then run primitive by primitive, and large ones compiled.
+      "xla"   traces it for each shape, and runs it primitive by primitive on shared programs.
       "flat"  is for elementwise ops: the operands are broadcast and cut into chunks of a few fixed sizes.
       "host"  is for data movement: it gets NumPy arrays, so it must be written over `namespace(...)`.
     A static operand always arrives as a NumPy array. Unless it is a host kernel, floats under 32 bits arrive as

@@ -1,7 +1,7 @@
-"""Runs a kernel one JAX primitive at a time, each on a program that all shapes and all ops share.
+"""Runs a kernel one JAX primitive at a time, each on a program that all ops share, and all small shapes too.
 
-Tracing a kernel takes a tenth of the time of compiling it, and for small tensors that is the whole cost. The
-arithmetic is the same either way, since step mode compiles without fusion. Data moves on the host.
+Tracing a kernel takes a tenth of the time of compiling it, and for small tensors that is the whole cost. XLA also
+gets no chance to fuse away a rounding. Data moves on the host. A kernel with a rarer primitive is compiled whole.
 """
 
 from __future__ import annotations
@@ -42,6 +42,11 @@ def _bind(static: _Primitive, *operands: Tensor) -> tuple[Tensor]:
     return (static.primitive.bind(*operands, **dict(static.params)),)
 
 
+def _alone(equation: Any) -> Function:
+    static = _Primitive(equation.primitive, tuple(equation.params.items()))
+    return lambda *operands: on_xla(_bind, static, *operands)[0]
+
+
 def _elementwise(equation: Any) -> Function:
     static, result = _Primitive(equation.primitive, tuple(equation.params.items())), equation.outvars[0].aval
     return lambda *operands: in_chunks(_bind, static, operands, result.shape, result.dtype)
@@ -58,6 +63,8 @@ def _neutral(name: str, dtype: DType) -> Array:
 
 def _reduction(equation: Any) -> Function:
     (source,), result, axes = (each.aval for each in equation.invars), equation.outvars[0].aval, equation.params["axes"]
+    if source.size >= LARGE:
+        return _alone(equation)
     order = [*(axis for axis in range(source.ndim) if axis not in axes), *axes]
     rows = result.size, math.prod(source.shape[axis] for axis in axes)
     static = _Primitive(equation.primitive, tuple((equation.params | {"axes": (1,)}).items()))
@@ -67,10 +74,10 @@ def _reduction(equation: Any) -> Function:
     )
 
 
-def _window_sum(equation: Any) -> Function | None:
+def _window_sum(equation: Any) -> Function:
     params, shape = equation.params, equation.outvars[0].aval.shape
     if set(params["base_dilation"]) != {1} or math.prod(shape + params["window_dimensions"]) > 16 * LARGE:
-        return None
+        return _alone(equation)
     fields = zip(params["window_dimensions"], params["window_strides"], params["window_dilation"])
     window = [Slide(*field, *ends, size) for field, ends, size in zip(fields, params["padding"], shape)]
     return lambda x: in_rows(_row_sums, None, patches(x, window).T, np.zeros((), x.dtype), x.dtype).reshape(shape)
@@ -153,6 +160,7 @@ class _Recipe:
         self.slots: list[Any] = [None] * len(closed.jaxpr.invars)
         self.steps: list[tuple[Any, list[int], int]] = []
         self.results = self._inline(closed, range(len(self.slots)))
+        self.last_reader = {read: write for _, reads, write in self.steps for read in reads if read not in self.results}
 
     def _slot(self, content: Any = None) -> int:
         self.slots.append(content)
@@ -181,19 +189,19 @@ class _Recipe:
         slots += self.slots[len(slots) :]
         for function, reads, write in self.steps:
             slots[write] = np.asarray(function(*[slots[read] for read in reads]))
+            for read in reads:
+                if self.last_reader.get(read) == write:
+                    slots[read] = None
         return tuple(slots[result] for result in self.results)
 
 
 @lru_cache(maxsize=4096)
 def _runner(call: Call, signature: Signature) -> Function:
-    shapes = [*(each[0] for each in signature if each), *(result.static_shape for result in call.results)]
-    if max(map(math.prod, shapes)) < LARGE:
-        with tracing():
-            recipe = _Recipe(
-                jax.make_jaxpr(partial(apply, call))(*(each and jax.ShapeDtypeStruct(*each) for each in signature))
-            )
-        if len(recipe.steps) <= _MOST_PRIMITIVES and all(function for function, _, _ in recipe.steps):
-            return recipe
+    abstract = [each and jax.ShapeDtypeStruct(*each) for each in signature]
+    with tracing():
+        recipe = _Recipe(jax.make_jaxpr(partial(apply, call))(*abstract))
+    if len(recipe.steps) <= _MOST_PRIMITIVES and all(function for function, _, _ in recipe.steps):
+        return recipe
     return partial(on_xla, apply, call)
 
 

@@ -24,15 +24,11 @@ import npulab.ir
 from npulab.ir import Array, DType, InputError
 from npulab.ir.files import replacing
 
-# Without these XLA turns x/c into x*(1/c), contracts to FMA and skips roundings. Nor is one of these small programs
-# worth splitting over threads.
-AS_WRITTEN: dict[str, str | bool] = {
-    "xla_disable_hlo_passes": "algsimp,fusion,cpu-parallel-task-assigner",
-    "xla_allow_excess_precision": False,
-}
-# One operation has nothing to contract with, and fusing its broadcasts into it halves both compile and run.
-_FUSED = AS_WRITTEN | {"xla_disable_hlo_passes": "algsimp,cpu-parallel-task-assigner"}
-_BASIC = {"add", "sub", "mul", "div", "max", "min"}
+# Without these XLA turns x/c into x*(1/c), and splits small programs over threads at a loss.
+_NEVER = ("algsimp", "cpu-parallel-task-assigner")
+# These contract to FMA and skip roundings. The second hands chains of ops to YNNPACK, which fails on some broadcasts.
+_FUSING = ("fusion", "dot-library-rewriter")
+_SINGLE = {"add", "sub", "mul", "div", "max", "min", "dot_general", "reduce_sum", "reduce_max", "reduce_min"}
 # Past this many files, the older half of the cache is deleted. A file has about 10 KB.
 _MOST_ENTRIES = 40_000
 _SUFFIX = ".program"
@@ -72,19 +68,23 @@ def executable(function: Callable[..., Any], static: Hashable, signature: Signat
         traced = jax.jit(partial(function, static), keep_unused=True).trace(*abstract)
         lowered = traced.lower()
     # A second key, by the program itself, outlives changes to our source that leave this kernel alone.
-    by_program = _entry(lowered.as_text(), str(lowered.in_tree))
+    options = _as_written(traced.jaxpr)
+    by_program = _entry(lowered.as_text(), str(lowered.in_tree), repr(options))
     if compiled := _load(by_program):
         # Copied, since an executable that was loaded loses its code when it is serialized again.
         _store([by_call], by_program.read_bytes)
         return compiled
-    compiled = lowered.compile(_FUSED if _is_one_operation(traced.jaxpr) else AS_WRITTEN)
+    compiled = lowered.compile(options)
     _store([by_call, by_program], lambda: pickle.dumps(serialize_executable.serialize(compiled)))
     return compiled
 
 
-def _is_one_operation(jaxpr: Any) -> bool:
-    names = [equation.primitive.name for equation in jaxpr.eqns if equation.primitive.name != "broadcast_in_dim"]
-    return len(names) == 1 and names[0] in _BASIC
+def _as_written(jaxpr: Any) -> dict[str, str | bool]:
+    """Options that keep the arithmetic as it stands. A single operation has nothing to be fused with but its own
+    broadcasts, and that halves both compile and run."""
+    operations = [equation for equation in jaxpr.eqns if equation.primitive.name != "broadcast_in_dim"]
+    is_single = len(operations) == 1 and operations[0].primitive.name in _SINGLE
+    return {"xla_disable_hlo_passes": ",".join(_NEVER + _FUSING * (not is_single)), "xla_allow_excess_precision": False}
 
 
 def cache_folder() -> Path:
@@ -92,7 +92,7 @@ def cache_folder() -> Path:
 
 
 def _entry(*key: str) -> Path:
-    return cache_folder() / (hashlib.sha256(repr((_machine(), AS_WRITTEN, key)).encode()).hexdigest() + _SUFFIX)
+    return cache_folder() / (hashlib.sha256(repr((_machine(), key)).encode()).hexdigest() + _SUFFIX)
 
 
 @cache
