@@ -28,13 +28,14 @@ class Algebra(TensorRewrite):
     """Spell out small powers, join constant factors and clips, and move a negation into its reader."""
 
     name = "algebra"
+    changes_special_values = True  # runtimes differ in what Clip and Relu make of NaN and infinity
 
     def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
         match node.op:
             case "Pow":
                 return _power(node, rw)
             case "Mul" | "Div":
-                return _joined_factors(node, rw) or _joined_integers(node, rw) or _reciprocal(node, rw)
+                return _joined_factors(node, rw) or _joined_integers(node, rw)
             case "Add" | "Sub":
                 return _joined_integers(node, rw) or _without_negation(node, rw)
             case "Relu" | "Clip":
@@ -56,12 +57,6 @@ def _power(node: Node, rw: Rewriter) -> Replacement:
     if power == -1:
         return rw.add("Reciprocal", [x])
     return rw.op("Sqrt", x) if power == 0.5 and rw.producer(x, *_NEVER_NEGATIVE) else None
-
-
-def _reciprocal(node: Node, rw: Rewriter) -> Replacement:
-    one, x = node.operands
-    is_inverse = node.op == "Div" and x.dtype in WIDE_FLOATS and keeps_shape(x, one) and uniform(one) == 1
-    return rw.op("Reciprocal", x) if is_inverse else None
 
 
 def _joined_factors(node: Node, rw: Rewriter) -> Replacement:

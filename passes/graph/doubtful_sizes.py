@@ -1,12 +1,13 @@
 """Finds where inferred sizes may be wrong.
 
 A Reshape reads a 0 in its target as "copy the input's size". Inference takes a computed entry `n` to mean n, which
-fails when n is 0 and the input has another size there. Rules that lean on sizes stay clear of what follows from that.
+fails when n is 0 and the input has another size there. Inference also takes sizes never to wrap, which a large
+multiple of one in int32 may do. Rules that lean on sizes stay clear of what follows from either.
 """
 
 from __future__ import annotations
 
-from npulab.ir import Graph, Node, SymDim, dims
+from npulab.ir import Graph, Node, SymDim, Value, dims, dtypes
 from npulab.ir.ops.rules import size_list
 from npulab.passes.rewrite import Rewriter
 
@@ -21,10 +22,18 @@ def _doubted_nodes(graph: Graph) -> set[str]:
     values: set[str] = set()
     nonzero: set[dims.Atom] = set()
     for node in graph.nodes:
-        if any(value.name in values for value in node.operands) or (node.op == "Reshape" and _may_copy(node, nonzero)):
+        follows = any(value.name in values for value in node.operands)
+        if follows or any(map(_may_wrap, node.outputs)) or (node.op == "Reshape" and _may_copy(node, nonzero)):
             nodes.add(node.name)
             values.update(value.name for value in node.outputs)
     return nodes
+
+
+def _may_wrap(value: Value) -> bool:
+    if not value.elements:
+        return False
+    factors = [factor for size in value.elements if isinstance(size, SymDim) for factor in size.terms.values()]
+    return any(abs(factor) >= (2**12 if value.dtype == dtypes.INT32 else 2**32) for factor in factors)
 
 
 def _may_copy(node: Node, nonzero: set[dims.Atom]) -> bool:

@@ -90,7 +90,11 @@ def _step(node: Node, layer: _Layer) -> tuple[Array | None, Array | None] | None
     """The scale and the shift of one arithmetic node."""
     step = split_constant(node)
     row = _per_channel(step[1], layer) if step else None
-    if row is None:
+    if step is None or row is None:
+        return None
+    # A tiny constant is a guard, as in log(y + 1e-9), and inside the bias it would round away.
+    is_tiny = step[1].size == 1 and layer.bias is not None and (abs(row) < 2**-12 * abs(layer.bias)).any()
+    if is_tiny and node.op in ("Add", "Sub"):
         return None
     return {"Mul": (row, None), "Div": (1 / row, None), "Add": (None, row), "Sub": (None, -row)}[node.op]
 

@@ -8,8 +8,8 @@ from npulab.ir import Array, ExecutionError, LimitError, Node, Value
 from npulab.ir.marks import NO_TASK
 from npulab.passes.rewrite import Replacement, RewritePass, Rewriter
 
-# The first marks a weight as quantized, and the second is a copy that a memory plan needs.
-_KEPT = ("DequantizeLinear", "TensorMove")
+# The first marks a weight as quantized, the second is a copy that a memory plan needs, and the third may never end.
+_KEPT = ("DequantizeLinear", "TensorMove", "Loop")
 
 
 @dataclass(frozen=True)

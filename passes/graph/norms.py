@@ -124,7 +124,7 @@ def _as_parameter(value: Value, x: Value, sizes: tuple[int, ...], rw: Rewriter) 
         return None
     if value.data is not None and value.shape != sizes:
         return rw.constant(np.broadcast_to(value.data.reshape(trailing), sizes).copy(), name=value.name)  # type: ignore[arg-type]
-    return None if trailing != sizes else value if value.shape == sizes else rw.op("Reshape", value, sizes)
+    return next((each for each in (value, unviewed(value, rw)) if each.shape == trailing == sizes), None)
 
 
 def _absorbed(node: Node, rw: Rewriter) -> Value | None:

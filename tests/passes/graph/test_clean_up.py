@@ -40,6 +40,11 @@ def reshaped(shape, target):
             "[3]",
         ),
         ("(float[n,m] x) => (int64[1] y) {y = Shape<start=1>(x)}", None),
+        (
+            """(float[n] x) => (int64[1] y) <int32 k = {1000000000}>
+            {s = Shape(x) c = Cast<to=6>(s) p = Mul(c, k) q = Div(p, k) y = Cast<to=7>(q)}""",
+            None,
+        ),
     ],
 )
 def test_shape_arithmetic(before, after):

@@ -37,6 +37,7 @@ def graph(shape, constants, body):
         (graph("n,4,4", "float[4,4,1] w = {?}", "t = Conv(x, w) y = Mul(t, g)"), None),
         (graph("n,4,4", "float[4,4] w = {?}", f"t = MatMul(x, w) {NORM}"), None),
         (graph("n,4", "float[4,4] w = {?}", "t = MatMul(x, w) y = Div(g, t)"), None),
+        (graph("n,4", "float[4,4] w = {?}, float c = {1e-9}", "t = Gemm(x, w, g) y = Add(t, c)"), None),
         (graph("n,4", "float[4,4] w = {?}, float c = {0}", "t = MatMul(x, w) y = Div(t, c)"), None),
         (graph("n,4", "float[4,4] w = {?}", "t = MatMul(x, w) u = Mul(t, g) y = Add(t, u)"), None),
     ],
