@@ -1,12 +1,12 @@
 """Runs a tiled kernel in poisoned buffers of its chip's sizes.
 
-The cores go in lockstep: each op runs on all of them before the next begins, so its arithmetic is one call to XLA.
+Copies go between arrays over the buffers themselves. An op's arithmetic, for all cores at once, is one call to XLA.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,17 +15,18 @@ import numpy as np
 
 from npulab.interp.kernel import Tensor
 from npulab.interp.step import run_node
+from npulab.interp.tile_schedule import Beat, Span, schedule, spans_of
 from npulab.interp.tile_storage import Memories
 from npulab.interp.xla import on_xla
 from npulab.ir import OPS, Array, DType, ExecutionError, Node, TensorType, Value, dtypes
 from npulab.ir.ops import tile
 from npulab.ir.tile_iterations import Iterations
-from npulab.ir.tile_program import Loop, Step, Window
+from npulab.ir.tile_program import Window
 from npulab.ir.tile_verifier import verified_program
 
 
 class Event(NamedTuple):
-    """One op, run once on each of some cores."""
+    """One op, as it ran on some cores."""
 
     node: str
     op: str
@@ -55,125 +56,115 @@ class Machine:
             self.memories.bind(raw, array)
         for raw in self.program.constants:
             self.memories.bind(raw, np.asarray(raw.value.data))
-        once = Iterations({}, 1)
-        for step in self.program.steps:
-            self._run([step], once, [step.core])
-        return [self.memories.read(window, once, [0])[0] for window in self.program.outputs]
+        for beat in schedule(self.program):
+            node, path = beat.step.node, beat.step.path
+            try:
+                written = self._execute(beat)
+            except ExecutionError as error:
+                raise ExecutionError(f"{node!r}: {str(error).removeprefix(f'{node!r}: ')}") from None
+            moved = written * beat.step.moved_itemsize if path else 0
+            if path:
+                self.moved_bytes[path] += moved
+            if self._watch:
+                indices = {name: int(each[0]) for name, each in beat.indices.items()}
+                self._watch(Event(node.name, node.op, beat.cores, indices, path, moved), self.memories)
+            self.memories.step += 1
+        outputs = self.program.outputs
+        spans = spans_of(outputs, Iterations({}, 1), (0,))
+        return [self.memories.read(window, each)[0][0, ...] for window, each in zip(outputs, spans)]
 
-    def _run(self, steps: Sequence[Step | Loop], at: Iterations, cores: list[int]) -> None:
-        for step in steps:
-            if isinstance(step, Loop):
-                self._loop(step, at, cores)
-            elif step.node.op not in tile.ALIASES:
-                try:
-                    moved = self._execute(step, at, cores)
-                except ExecutionError as error:
-                    raise ExecutionError(f"{step.node!r}: {str(error).removeprefix(f'{step.node!r}: ')}") from None
-                if self._watch:
-                    indices = {name: int(each[0]) for name, each in at.indices.items()}
-                    event = Event(step.node.name, step.node.op, tuple(cores), indices, step.path, moved)
-                    self._watch(event, self.memories)
-                self.memories.step += 1
-
-    def _loop(self, loop: Loop, at: Iterations, cores: list[int]) -> None:
-        index, counts, width = loop.node.attrs["index"], at(loop.node.attrs["count"]), loop.node.attrs["cores"]
-        for first in range(0, int(counts.max()), width):
-            if width > 1:
-                positions = np.arange(first, min(first + width, counts[0]))
-                rows, busy = np.zeros_like(positions), (cores[0] + positions - first).tolist()
-            else:
-                rows = np.flatnonzero(counts > first)
-                positions, busy = np.full(len(rows), first), [cores[row] for row in rows]
-            self._run(loop.steps, at.inner(rows, index, positions), busy)
-
-    def _execute(self, step: Step, at: Iterations, cores: list[int]) -> int:
-        """Gives the bytes that it moved."""
-        node, memories, target = step.node, self.memories, step.windows[-1]
-        sources = [self._read(source, at, cores) for source in step.sources]
+    def _execute(self, beat: Beat) -> int:
+        """Gives the number of elements that it wrote."""
+        step, memories, spans = beat.step, self.memories, iter(beat.spans)
+        node, target = step.node, step.windows[-1]
+        for window in step.windows[: -1 if step.creates else None]:
+            memories.check(beat, window.raw)
         if node.attrs.get("in_place"):
             return 0
-        if node.op == "tile.FillPad":
-            wholes = memories.parts(target, at, cores, padded=True)
-            for part, whole, scalar in zip(memories.parts(target, at, cores), wholes, _scalars(sources[0], len(cores))):
-                kept = part.copy()
-                whole[...] = scalar
-                part[...] = kept
-            return 0
-        results = self._results(step, sources, at, cores)
+        sources = [self._read(source, spans) for source in step.sources]
+        results, written = self._results(beat, sources), beat.spans[-1]
         if step.creates:
-            memories.claim(step.creates, cores)
-        parts = memories.parts(target, at, cores)
+            memories.claim(step.creates, beat.cores)
+            # An op writes while it still reads, so its result may lie over an operand only from the same address.
+            for raw in (window.raw for window in step.windows[:-1] if window.raw.address != step.creates.address):
+                memories.check(beat, raw)
+        if node.op == "tile.FillPad":
+            written = tuple(span._replace(shape=(span.shape[0], *target.shape)) for span in written)
+        parts = memories.parts(target, written)
         for part, result in zip(parts, results):
-            part[...] = self._tensor_op(node.attrs["atomic"], part, result) if node.attrs.get("atomic") else result
-        moved = sum(part.size for part in parts) * step.moved_itemsize if step.path else 0
-        if step.path:
-            self.moved_bytes[step.path] += moved
-        return moved
+            if node.attrs.get("atomic"):
+                # Core by core, since several may write the same elements.
+                for row in range(len(part)):
+                    part[row] = self._tensor_op(node.attrs["atomic"], part[row, ...], result[row, ...])
+            else:
+                part[...] = result
+        return sum(part.size for part in parts)
 
-    def _read(self, source: Window | Array | None, at: Iterations, cores: list[int]) -> Any:
+    def _read(self, source: Window | Array | None, spans: Iterator[tuple[Span, ...]]) -> Any:
         if isinstance(source, Window):
-            return self.memories.read(source, at, cores)
+            return self.memories.read(source, next(spans))
         return None if source is None else source.astype(self.memories.held(source.dtype))
 
-    def _results(self, step: Step, sources: list[Any], at: Iterations, cores: list[int]) -> Sequence[Array]:
-        """For each core, what goes into the valid part of the step's target."""
-        node, target = step.node, step.windows[-1]
+    def _results(self, beat: Beat, sources: list[Any]) -> Sequence[Array]:
+        """For each span of the step's target, what goes there."""
+        node, spans = beat.step.node, beat.spans[-1]
         if node.op == "tile.Alloc":
             return []
         if node.op in (*tile.COPIES, *tile.WRITES):
-            return [part.transpose(perm) for part in sources[0]] if (perm := node.attrs.get("perm")) else sources[0]
-        if node.op == "tile.Fill":
-            return _scalars(sources[0], len(cores))
-        if node.op == "tile.MatMul":
-            batch = self._multiply(step, sources, at, cores)
+            perm = node.attrs.get("perm")
+            return [part.transpose(0, *np.add(perm, 1)) for part in sources[0]] if perm else list(sources[0])
+        if node.op in ("tile.Fill", "tile.FillPad"):
+            shape = beat.step.windows[-1].shape
+            batch = np.broadcast_to(self._batch(beat, 0, sources[0], len(shape)), (len(beat.cores), *shape)).copy()
+            if node.op == "tile.FillPad":
+                _gather(batch, self.memories.parts(beat.step.windows[-1], spans), spans)
+                return [batch[span.rows] for span in spans]
+        elif node.op == "tile.MatMul":
+            batch = self._multiply(beat, sources)
         elif node.op in ("tile.Reduce", "tile.Accumulate"):
-            batch = self._reduce(step, sources[0], at, cores)
+            batch = self._reduce(beat, sources[0])
         else:
-            batch = self._map(step, sources, len(cores))
-        return [_corner(each, shape) for each, shape in zip(batch, at.table(target.valid).tolist())]
+            shape = beat.step.windows[-1].shape
+            operands = [self._batch(beat, index, source, len(shape)) for index, source in enumerate(sources)]
+            batch = np.broadcast_to(run_node(node, operands, self._wide)[0], (len(beat.cores), *shape))
+        return [_part(batch, span) for span in spans]
 
-    def _map(self, step: Step, sources: list[Any], count: int) -> Array:
-        rank, operands = len(step.windows[-1].shape), []
-        for window, source in zip(step.sources, sources):
-            if isinstance(window, Window):
-                # Lanes that are masked off hold a 1, which no op rejects.
-                shape = (count, *(1,) * (rank - len(window.shape)), *window.shape)
-                source = _stacked(source, window.shape, 1).reshape(shape)
-            operands.append(source)
-        (batch,) = run_node(step.node, operands, self._wide)
-        return np.broadcast_to(batch, (count, *step.windows[-1].shape))
+    def _batch(self, beat: Beat, index: int, source: Any, rank: int = 0, filler: int = 1) -> Any:
+        """An operand as whole tiles, one for each core. Lanes that are masked off hold a 1, which no op rejects."""
+        window = beat.step.sources[index]
+        if not isinstance(window, Window):
+            return source
+        batch = _stacked(source, beat.spans[beat.step.windows.index(window)], window.shape, filler)
+        return batch.reshape(len(batch), *(1,) * (rank - len(window.shape)), *window.shape)
 
-    def _reduce(self, step: Step, tiles: list[Array], at: Iterations, cores: list[int]) -> Array:
-        attrs, source, target = step.node.attrs, step.windows[0], step.windows[-1]
-        axes, dtype = [axis % len(source.shape) for axis in attrs["axes"]], self.memories.held(target.dtype)
+    def _reduce(self, beat: Beat, parts: list[Array]) -> Array:
+        attrs, (source, target) = beat.step.node.attrs, beat.step.windows
+        axes = [axis % len(source.shape) + 1 for axis in attrs["axes"]]
+        tiles = self._batch(beat, 0, parts).astype(self.memories.held(target.dtype), copy=False)
+        # Cores whose rows have one length are reduced together.
         groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for row, each in enumerate(tiles):
-            groups[tuple(each.shape[a] if a in axes else size for a, size in enumerate(source.shape))].append(row)
-        batch = np.empty((len(tiles), *target.shape), dtype)
+        for span in beat.spans[0]:
+            lengths = (span.shape[axis] if axis in axes else size for axis, size in enumerate(tiles.shape))
+            groups[tuple(lengths)] += range(len(tiles))[span.rows]
+        batch = np.empty((len(tiles), *target.shape), tiles.dtype)
         for shape, rows in groups.items():
-            pieces = _stacked([tiles[row] for row in rows], shape, 1).astype(dtype, copy=False)
-            if axes:
-                pieces = self._tensor_op(attrs["kind"], pieces, np.array(axes, np.int64) + 1)
-            batch[rows] = pieces
-        if (continues := at(attrs.get("accumulate", 0)) != 0).any():
-            so_far = _stacked(self.memories.parts(target, at, cores), target.shape, 1)
-            batch[continues] = self._tensor_op(tile.JOINS[attrs["kind"]], so_far, batch)[continues]
+            pieces = tiles[tuple(map(slice, shape))][rows]
+            batch[rows] = self._tensor_op(attrs["kind"], pieces, np.array(axes, np.int64)) if axes else pieces
+        if beat.continues is not None:
+            so_far = _stacked(self.memories.parts(target, beat.spans[-1]), beat.spans[-1], target.shape, 1)
+            batch[beat.continues] = self._tensor_op(tile.JOINS[attrs["kind"]], so_far, batch)[beat.continues]
         return batch
 
-    def _multiply(self, step: Step, sources: list[Any], at: Iterations, cores: list[int]) -> Array:
-        attrs, target = step.node.attrs, step.windows[-1]
-        a, b = (_stacked(tiles, window.shape, 0) for tiles, window in zip(sources, step.windows[:2]))
-        start = dtypes.aligned_empty((len(cores), *target.shape), self.memories.held(target.dtype))
-        start[...] = 0
-        so_far, continues = self.memories.parts(target, at, cores), (at(attrs["accumulate"]) != 0).tolist()
-        adds_bias = len(step.windows) > 3 and attrs["beta"] != 0 and not all(continues)
-        biases = _stacked(sources[2], step.windows[2].shape, 0) if adds_bias else None
-        for row, each in enumerate(start):
-            if continues[row]:
-                _corner(each, so_far[row].shape)[...] = so_far[row]
-            elif biases is not None:
-                each[...] = biases[row]
-        factors = np.where(continues, 1, attrs["beta"]) if attrs["beta"] != 1 else None
+    def _multiply(self, beat: Beat, sources: list[Any]) -> Array:
+        attrs, target = beat.step.node.attrs, beat.step.windows[-1]
+        a, b = (self._batch(beat, index, sources[index], filler=0) for index in range(2))
+        start = _stacked(self.memories.parts(target, beat.spans[-1]), beat.spans[-1], target.shape, 0)
+        begins = np.ones(len(start), bool) if beat.continues is None else ~beat.continues
+        factors = None
+        if begins.any():
+            has_bias = len(beat.step.windows) > 3 and attrs["beta"] != 0
+            start[begins] = self._batch(beat, 2, sources[2])[begins] if has_bias else 0
+            factors = np.where(begins, attrs["beta"], 1) if has_bias and attrs["beta"] != 1 else None
         return on_xla(_multiply_add, attrs["alpha"], start, a, b, factors)[0]
 
     def _tensor_op(self, op: str, a: Array, b: Array) -> Array:
@@ -198,20 +189,20 @@ def _multiply_add(alpha: float, start: Tensor, a: Tensor, b: Tensor, factors: Te
     return ((start + (product if alpha == 1 else product * alpha)).astype(product.dtype),)
 
 
-def _scalars(source: Array | list[Array], count: int) -> list[Array]:
-    """A scalar for each core, out of a constant or of their tiles."""
-    return [np.resize(each, ()) for each in (source if isinstance(source, list) else [source] * count)]
+def _part(batch: Array, span: Span) -> Array:
+    return batch[span.rows][tuple(map(slice, span.shape))]
 
 
-def _corner(array: Array, shape: Sequence[int]) -> Array:
-    return array if array.shape == tuple(shape) else array[tuple(map(slice, shape))]
+def _gather(batch: Array, parts: Sequence[Array], spans: Sequence[Span]) -> None:
+    for part, span in zip(parts, spans):
+        _part(batch, span)[...] = part
 
 
-def _stacked(parts: Sequence[Array], shape: tuple[int, ...], filler: Any) -> Array:
+def _stacked(parts: Sequence[Array], spans: Sequence[Span], shape: tuple[int, ...], filler: int) -> Array:
     """The cores' valid parts as one batch of whole tiles."""
-    batch = dtypes.aligned_empty((len(parts), *shape), parts[0].dtype)
-    for row, part in enumerate(parts):
-        if part.shape != shape:
-            batch[row] = filler
-        _corner(batch[row, ...], part.shape)[...] = part
+    batch = dtypes.aligned_empty((spans[-1].rows.stop, *shape), parts[0].dtype)
+    for span in spans:
+        if span.shape[1:] != shape:
+            batch[span.rows] = filler
+    _gather(batch, parts, spans)
     return batch

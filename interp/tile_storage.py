@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
 
+from npulab.interp.tile_schedule import Beat, Span
 from npulab.ir import Array, DType, ExecutionError, InputError, dtypes
-from npulab.ir.tile_iterations import Iterations
 from npulab.ir.tile_program import Raw, Target, Window
 
 POISON = 0xFF  # a NaN in every float type that has one
@@ -66,7 +67,7 @@ class Memories:
     def _growth(self, raw: Raw) -> int:
         return int(self.held(raw.value.dtype).itemsize // raw.value.dtype.itemsize)
 
-    def claim(self, raw: Raw, cores: list[int]) -> None:
+    def claim(self, raw: Raw, cores: tuple[int, ...]) -> None:
         """Make a raw tensor anew, with poison in all of it."""
         if raw.memory == "gm":
             rows = self.cores if raw.loop and raw.loop.cores > 1 else 1
@@ -78,12 +79,13 @@ class Memories:
         reserved = range(raw.address, raw.address + raw.buffers * size)
         start, self._turns[raw] = raw.address + self._turns[raw] % raw.buffers * size, self._turns[raw] + 1
         storage = self._buffer(raw.memory, reserved.stop)
-        rows_used = slice(cores[0], cores[-1] + 1) if cores[-1] - cores[0] < len(cores) else cores
+        rows_used = slice(cores[0], cores[-1] + 1) if cores[-1] - cores[0] < len(cores) else list(cores)
         storage[rows_used, start * scale : (start + size) * scale] = _poison(raw.value.dtype, size * scale, scale)
-        placement = Placement(raw.name, raw.memory, start, start + size, tuple(cores), self.step, self.step)
+        placement = Placement(raw.name, raw.memory, start, start + size, cores, self.step, self.step)
         self.placements.append(placement)
         home = _Home(storage, start * scale, scale, placement, reserved, frozenset(cores))
         tenants = self._tenants[raw.memory]
+        tenants.pop(raw, None)
         for other, theirs in list(tenants.items()):
             if theirs.reserved.start < reserved.stop and reserved.start < theirs.reserved.stop:
                 theirs.lost = dict.fromkeys(theirs.cores & home.cores, raw) | theirs.lost
@@ -109,29 +111,33 @@ class Memories:
             copy[:used] = self._buffers[memory][core, :used]
         return copy
 
-    def parts(self, window: Window, at: Iterations, cores: list[int], *, padded: bool = False) -> list[Array]:
-        """For each core, the window's valid part, as an array over the memory itself."""
-        home, stored = self._homes[window.raw], window.raw.value.dtype
+    def check(self, beat: Beat, raw: Raw) -> None:
+        """Note a use of a raw tensor. If another has been put over it, that is a fault, whatever the numbers are."""
+        home = self._homes[raw]
         if home.placement:
             home.placement.last_step = self.step
-        if home.lost and (core := next((each for each in cores if each in home.lost), None)) is not None:
-            other = home.lost[core]
-            raise ExecutionError(
-                f"{window.raw.name!r}, at bytes {home.reserved.start:,} to {home.reserved.stop:,} of {window.memory}, "
-                f"has been overwritten by {other.name!r}, at {other.address:,}{at.spell(cores.index(core))}"
-            )
+        for core, other in home.lost.items():
+            if core in beat.cores:
+                raise ExecutionError(
+                    f"{raw.name!r}, at bytes {home.reserved.start:,} to {home.reserved.stop:,} of {raw.memory}, "
+                    f"has been overwritten by {other.name!r}, at {other.address:,}{beat.spell(core)}"
+                )
+
+    def parts(self, window: Window, spans: Sequence[Span]) -> list[Array]:
+        """For each span, its cores' valid parts, as an array over the memory itself."""
+        home, stored = self._homes[window.raw], window.raw.value.dtype
         dtype, pitch, storage = self.held(stored), stored.itemsize * home.scale, home.storage
         strides = [stride * pitch for stride in window.strides]
         row = storage.shape[1] if len(storage) > 1 else 0
-        starts = (at(window.first) * pitch + home.start).tolist()
-        shapes = at.table(window.shape if padded else window.valid).tolist()
         return [
-            np.empty(shape, dtype) if 0 in shape else np.ndarray(shape, dtype, storage, core * row + start, strides)
-            for core, start, shape in zip(cores, starts, shapes)
+            np.ndarray(shape, dtype, storage, core * row + home.start + start * pitch, [row + step * pitch, *strides])
+            if 0 not in shape
+            else np.empty(shape, dtype)
+            for _, core, start, step, shape in spans
         ]
 
-    def read(self, window: Window, at: Iterations, cores: list[int]) -> list[Array]:
-        parts, stored = self.parts(window, at, cores), window.raw.value.dtype
+    def read(self, window: Window, spans: Sequence[Span]) -> list[Array]:
+        parts, stored = self.parts(window, spans), window.raw.value.dtype
         if window.dtype == stored:
             return parts
         return [part.astype(stored).view(window.dtype).astype(self.held(window.dtype)) for part in parts]

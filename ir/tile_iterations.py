@@ -53,8 +53,10 @@ class Iterations:
     def table(self, expressions: Sequence[Known]) -> Array:
         """A row for each iteration, and a column for each expression."""
         table = np.empty((self.count, len(expressions)), np.int64)
+        table[:] = [0 if isinstance(each, SymDim) else _bounded(each) for each in expressions]
         for column, expression in enumerate(expressions):
-            table[:, column] = self(expression) if isinstance(expression, SymDim) else _bounded(expression)
+            if isinstance(expression, SymDim):
+                table[:, column] = self(expression)
         return table
 
     def inner(self, rows: Array, index: str, positions: Array) -> Iterations:

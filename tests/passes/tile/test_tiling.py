@@ -1,12 +1,11 @@
 """The tiling pass, against NumPy and against the hardware model's own counts."""
 
-from dataclasses import replace
-
 import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tile_graphs import CHIP, SMALL, feeds_for
 
 import npulab
 from npulab import hw_model
@@ -18,21 +17,8 @@ from npulab.ir.layout import stored_as
 from npulab.passes import Context
 from npulab.passes.tile import TileKernels, UnrollTiles
 
-CHIP = hw_model.load_chip("910b2")
-# Little room and few cores give small tensors many tiles, waves and cut rows.
-SMALL = replace(
-    CHIP, name="small", cube_cores=3, vector_cores=5, l1_bytes=8192, l0a_bytes=2048, l0b_bytes=2048, l0c_bytes=4096,
-    ub_bytes=1536,
-)  # fmt: skip
 SIZES = st.sampled_from([1, 2, 7, 16, 17, 31, 64, 97, 131])
 QUICK = settings(max_examples=14, deadline=None, derandomize=True, database=None)
-
-
-def feeds_for(graph):
-    rng = np.random.default_rng(0)
-    return {
-        v.name: (rng.normal(size=v.shape) * (40 if v.dtype.kind in "iu" else 1)).astype(v.dtype) for v in graph.inputs
-    }
 
 
 def lowered(graph, chip=CHIP):
@@ -191,12 +177,12 @@ def test_a_fused_kernel_holds_and_moves_what_the_model_reported(make, rows, cols
     assert_tiles_right(graph, chip, reference)
 
 
-@pytest.mark.parametrize(("make", "sweeps"), [(softmax, 3), (norm, 3)])
+@pytest.mark.parametrize("make", [softmax, norm])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("float16", 4e-3)])
-def test_rows_longer_than_the_buffer_are_swept_in_pieces(make, sweeps, dtype, tolerance):
+def test_rows_longer_than_the_buffer_are_swept_in_pieces(make, dtype, tolerance):
     graph, reference = make(7, 1009, dtype)
     body = assert_tiles_right(graph, SMALL, reference, tolerance).nodes[0].attrs["body"]
-    assert sum(node.op == "tile.Loop" for node in body.walk()) == 1 + sweeps
+    assert sum(node.op == "tile.Loop" for node in body.walk()) == 4  # over the rows, and three sweeps
 
 
 def test_a_stored_scalar_becomes_a_fill():
