@@ -102,6 +102,27 @@ def _dot(equation: Any) -> Function | None:
     return lambda a, b: product(stacked(a, 0), stacked(b, 1)).reshape(result.shape)
 
 
+def _gather(equation: Any) -> Function:
+    params, shape = equation.params, equation.outvars[0].aval.shape
+    numbers, grid = params["dimension_numbers"], np.indices(shape, sparse=True)
+    batches = [axis for axis in range(len(shape)) if axis not in numbers.offset_dims]
+
+    def gather(x: Array, starts: Array) -> Array:
+        kept = [at for at in range(x.ndim) if at not in (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)]
+        walked = [*numbers.offset_dims, *(batches[axis] for axis in numbers.start_indices_batching_dims)]
+        places: dict[int, Any] = {at: grid[axis] for at, axis in zip([*kept, *numbers.operand_batching_dims], walked)}
+        inside = np.ones((), bool)
+        for column, at in enumerate(numbers.start_index_map):
+            start = np.expand_dims(starts[..., column], numbers.offset_dims)
+            clipped = start.clip(0, x.shape[at] - params["slice_sizes"][at])
+            places[at], inside = places.get(at, 0) + clipped, inside & (clipped == start)
+        found = np.broadcast_to(x[tuple(places.get(at, 0) for at in range(x.ndim))], shape)
+        fills = params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP
+        return np.where(inside, found, np.asarray(params["fill_value"], x.dtype)) if fills else found
+
+    return gather
+
+
 def _select(which: Array, *cases: Array) -> Array:
     return np.where(which, cases[1], cases[0]) if which.dtype == dtypes.BOOL else np.choose(which, cases, mode="clip")
 
@@ -150,7 +171,7 @@ def _piece(equation: Any) -> Function | None:
         return _elementwise(equation)
     if name in ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_or", "reduce_and", "argmax", "argmin"):
         return _reduction(equation)
-    return {"dot_general": _dot, "reduce_window_sum": _window_sum}.get(name, _on_host)(equation)
+    return {"dot_general": _dot, "gather": _gather, "reduce_window_sum": _window_sum}.get(name, _on_host)(equation)
 
 
 class _Recipe:

@@ -1,1 +1,7 @@
-"""JAX and Flax in."""
+"""Turns JAX functions and Flax modules into graphs."""
+
+from npulab.frontends.jax import contraction, control, elementwise, indexing, movement, reduce  # noqa: F401
+from npulab.frontends.jax.modules import from_flax
+from npulab.frontends.jax.trace import from_jax
+
+__all__ = ["from_flax", "from_jax"]

@@ -1,0 +1,173 @@
+"""Rules for the primitives that read or write at computed indices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from npulab.frontends.jax.elementwise import where
+from npulab.frontends.jax.translate import Equation, Translator, rule, shape_of
+from npulab.frontends.jax.views import View, sizes_of
+from npulab.ir import Array, UnsupportedError, Value, dtypes
+
+_SCATTERS = {
+    "scatter": "none",
+    "scatter-add": "add",
+    "scatter-sub": "add",
+    "scatter-mul": "mul",
+    "scatter-max": "max",
+    "scatter-min": "min",
+}
+
+
+def _clipped(t: Translator, index: Value, highest: int) -> Value:
+    index = t.cast(index, dtypes.INT64)
+    return t.op("Clip", index, 0, highest) if index.data is None else t.constant(index.data.clip(0, highest))
+
+
+def _along(axis: int, rank: int, entries: Array) -> Array:
+    return entries.reshape([len(entries) if at == axis else 1 for at in range(rank)])
+
+
+def _starts(t: Translator, indices: View) -> list[Value]:
+    """The entries of the index vectors, which lie along the last axis."""
+    *batch, count = indices.shape
+    if count == 1:
+        return [t.full(indices.moved({axis: axis for axis in range(len(batch))}, batch))]
+    vectors = t.full(indices)
+    return [t.reshape(t.slice(vectors, {len(batch): range(at, at + 1)}), batch) for at in range(count)]
+
+
+def _positions(
+    t: Translator,
+    batch: Sequence[int],
+    starts: Mapping[int, Value],
+    batched: Mapping[int, int],
+    sizes: Mapping[int, int],
+    window: Mapping[int, int],
+) -> tuple[Value, Value]:
+    """Flat positions in the axes of `sizes`, of shape [*batch, *window], and whether each window was in range.
+
+    `batched` maps an axis to the axis of the batch that counts along it.
+    """
+    axes, rank = list(sizes), len(batch) + len(sizes)
+    strides = {axis: math.prod(sizes[later] for later in axes[at + 1 :]) for at, axis in enumerate(axes)}
+    fixed = np.zeros((1,) * rank, np.int64)
+    for at, axis in enumerate(axes):
+        place, count = (batched[axis], sizes[axis]) if axis in batched else (len(batch) + at, window[axis])
+        fixed = fixed + _along(place, rank, np.arange(count) * strides[axis])
+    positions, checks = t.constant(fixed), []
+    for axis, start in starts.items():
+        start = t.cast(t.reshape(start, (*batch, *[1] * len(axes))), dtypes.INT64)
+        clipped = _clipped(t, start, sizes[axis] - window[axis])
+        positions = t.op("Add", positions, clipped if strides[axis] == 1 else t.op("Mul", clipped, strides[axis]))
+        checks.append(t.op("Equal", start, clipped))
+    whole = View(positions, tuple(range(rank)), (*batch, *(window[axis] for axis in axes)))
+    return t.full(whole), reduce(partial(t.op, "And"), checks) if checks else t.constant(True)
+
+
+def _unwrapped(t: Translator, index: Value, size: int) -> Value | None:
+    """The index before JAX wrapped the negative ones round, which Gather does by itself."""
+    choice = t.maker(index, "Where")
+    if choice is None:
+        return None
+    is_negative, wrapped, plain = choice.operands
+    for value, op, number in (is_negative, "Less", 0), (wrapped, "Add", size):
+        node = t.maker(value, op)
+        if not node or node.operands[0] is not plain or node.operands[1].elements != (number,):
+            return None
+    return plain
+
+
+def _marks_a_mistake(fill: Any, dtype: Any) -> bool:
+    """Whether this is what JAX gives for an index out of range when it was not told what to give."""
+    if fill is None or fill != fill:
+        return True
+    return dtype in dtypes.INTEGERS and fill == (dtypes.info(dtype).min or dtypes.info(dtype).max)
+
+
+@rule("gather")
+def _gather(t: Translator, equation: Equation, x: View, indices: View) -> View:
+    numbers, mode, fill = (
+        equation.params["dimension_numbers"],
+        equation.params["mode"].name,
+        equation.params["fill_value"],
+    )
+    window, batch, shape = dict(enumerate(equation.params["slice_sizes"])), indices.shape[:-1], shape_of(equation)
+    starts = dict(zip(numbers.start_index_map, _starts(t, indices)))
+    batched = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims))
+    shown = [axis for axis in range(x.rank) if axis not in (*numbers.collapsed_slice_dims, *batched)]
+    places = dict(zip(shown, numbers.offset_dims))
+    batch_places = [place for place in range(len(shape)) if place not in numbers.offset_dims]
+    picked = sorted({*starts, *batched})
+    rest = [axis for axis in range(x.rank) if axis not in picked]
+    source = View.of(t.slice(t.full(x), {axis: range(window[axis]) for axis in rest}))
+    fills = mode == "FILL_OR_DROP"
+    if len(starts) == 1 and not batched and window[axis := picked[0]] == 1:
+        # A plain lookup, as in an embedding. An index out of range is then an error, unless JAX was told what to do.
+        index, size = starts[axis], x.shape[axis]
+        in_range = index.data is not None and ((index.data >= 0) & (index.data < size)).all()
+        if in_range or not fills or (index.data is None and _marks_a_mistake(fill, x.dtype)):
+            if mode == "CLIP" or index.data is not None:
+                index = _clipped(t, index, size - 1)
+            index = _unwrapped(t, index, size) or index
+            index = index if index.dtype in dtypes.INDICES else t.cast(index, dtypes.INT64)
+            stored = (*map(places.get, range(axis)), *batch_places, *map(places.get, range(axis + 1, x.rank)))
+            return View(t.op("Gather", source.value, index, axis=axis), stored, shape)
+    positions, inside = _positions(t, batch, starts, batched, {axis: x.shape[axis] for axis in picked}, window)
+    found = t.op("Gather", t.grouped(source, picked, *([axis] for axis in rest)), positions, axis=0)
+    if fills and starts:
+        found = where(t, t.reshape(inside, sizes_of(inside) + (1,) * len(rest)), found, t.constant(fill, x.dtype))
+    return View(found, (*batch_places, *map(places.get, (*picked, *rest))), shape)
+
+
+@rule(*_SCATTERS)
+def _scatter(t: Translator, equation: Equation, x: View, indices: View, updates: View) -> View:
+    name, numbers, size = equation.primitive.name, equation.params["dimension_numbers"], math.prod(x.shape)
+    if name == "scatter" and equation.params["update_jaxpr"] is not None:
+        raise UnsupportedError("JAX primitive scatter with a function of its own")
+    starts = dict(zip(numbers.scatter_dims_to_operand_dims, _starts(t, indices)))
+    batched = dict(zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims))
+    shown = [axis for axis in range(x.rank) if axis not in (*numbers.inserted_window_dims, *batched)]
+    window = dict.fromkeys(range(x.rank), 1) | {a: updates.shape[b] for a, b in zip(shown, numbers.update_window_dims)}
+    positions, inside = _positions(t, indices.shape[:-1], starts, batched, dict(enumerate(x.shape)), window)
+    if equation.params["mode"].name != "CLIP":
+        positions = t.op("Where", inside, positions, size)
+    batch_axes = [axis for axis in range(updates.rank) if axis not in numbers.update_window_dims]
+    values = t.grouped(updates, [*batch_axes, *numbers.update_window_dims])
+    values = t.op("Neg", values) if name == "scatter-sub" else values
+    # One more element takes the updates that are out of range.
+    flat = t.op("Concat", t.grouped(x, range(x.rank)), np.zeros(1, x.dtype), axis=0)
+    written = t.op("ScatterElements", flat, t.reshape(positions, sizes_of(values)), values, reduction=_SCATTERS[name])
+    return View.of(t.reshape(t.slice(written, {0: range(size)}), x.shape))
+
+
+@rule("dynamic_slice")
+def _dynamic_slice(t: Translator, equation: Equation, x: View, *starts: View) -> View:
+    value = t.full(x)
+    for axis, (start, size, length) in enumerate(zip(starts, x.shape, shape_of(equation))):
+        first = _clipped(t, t.full(start), size - length)
+        if first.data is not None:
+            value = t.slice(value, {axis: range(first.data.item(), first.data.item() + length)})
+        elif length < size:
+            # Not a Slice, whose result's shape would depend on the data.
+            value = t.op("Gather", value, t.op("Add", first, np.arange(length)), axis=axis)
+    return View.of(value)
+
+
+@rule("dynamic_update_slice")
+def _dynamic_update(t: Translator, equation: Equation, x: View, update: View, *starts: View) -> View:
+    if 0 in update.shape:
+        return x
+    value, masks = t.full(update), []
+    for axis, (start, size, length) in enumerate(zip(starts, x.shape, update.shape)):
+        if length < size:
+            offsets = t.op("Sub", np.arange(size), _clipped(t, t.full(start), size - length))
+            nearest = _clipped(t, offsets, length - 1)
+            value = t.op("Gather", value, nearest, axis=axis)
+            masks.append(t.reshape(t.op("Equal", offsets, nearest), (size, *[1] * (x.rank - axis - 1))))
+    return View.of(where(t, reduce(partial(t.op, "And"), masks), value, t.full(x))) if masks else update
