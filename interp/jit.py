@@ -47,6 +47,8 @@ def stage(graph: Graph, inputs: Mapping[str, Any], wide: bool) -> Program:
             call = call_for(node, operands, wide) if settled else None
             if call is None or not (has_trait(node, Trait.MOVEMENT) or all(each.is_static for each in call.results)):
                 raise UnsupportedError(f"{node!r} in jit mode, since its result's shape depends on the data")
+            if any(dtypes.BITS[value.dtype] == 6 for value in (*node.operands, *node.outputs)):
+                raise UnsupportedError("float6 in jit mode, since XLA has no such type")
             reads = [None if index in call.statics else value and value.name for index, value in enumerate(node.inputs)]
             steps.append(Step(call, tuple(reads), tuple(value.name for value in node.outputs)))
             if all(each.is_static for each in call.results):
