@@ -25,7 +25,8 @@ def _plain_zero(x: Tensor) -> Tensor:
 
 def _gelu(x: Tensor, approximate: str) -> Tensor:
     if approximate == "tanh":
-        return 0.5 * x * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for a negative x.
+        return x * jax.nn.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
     return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
 
 

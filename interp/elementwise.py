@@ -6,12 +6,13 @@ from functools import reduce
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from npulab.interp.cast import converted
 from npulab.interp.flat import in_chunks, run_flat
 from npulab.interp.kernel import Call, Function, Tensor, as_computed, kernel, namespace
-from npulab.ir import Array, ExecutionError, dtypes
+from npulab.ir import Array, DType, ExecutionError, dtypes
 
 
 def _softplus(x: Tensor) -> Tensor:
@@ -131,12 +132,19 @@ def where(call: Call, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return namespace(condition, x, y).where(condition, x, y)
 
 
-@kernel("Clip", runs="flat")
-def clip(call: Call, x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
-    # An absent bound is the dtype's largest finite number, and a bound of NaN does nothing.
-    limits = dtypes.info(x.dtype)
-    low, high = limits.min if low is None else low, limits.max if high is None else high
-    low, high = jnp.asarray(low, x.dtype), jnp.asarray(high, x.dtype)
+def _bounds(dtype: DType, low: Tensor = None, high: Tensor = None) -> list[Tensor]:
+    """An absent bound is the dtype's largest finite number."""
+    ends = np.array([dtypes.info(dtype).min, dtypes.info(dtype).max], dtype)
+    return [as_computed(ends[side, ...]) if bound is None else bound for side, bound in enumerate((low, high))]
+
+
+def _clip_step(call: Call, x: Array, *bounds: Array | None) -> Tensor:
+    return run_flat(call, [x, *(bound.reshape(()) for bound in _bounds(call.dtype, *bounds))])
+
+
+@kernel("Clip", runs="flat", step=_clip_step)
+def clip(call: Call, x: Tensor, *bounds: Tensor) -> Tensor:
+    low, high = _bounds(call.dtype, *bounds)
     raised = jnp.where(x < low, low, x)
     return jnp.where(raised > high, high, raised).reshape(x.shape)
 

@@ -16,7 +16,11 @@ def softmax(call: Call, x: Tensor) -> Tensor:
 
 @kernel("LogSoftmax")
 def log_softmax(call: Call, x: Tensor) -> Tensor:
-    return jax.nn.log_softmax(x, call["axis"])
+    shifted = x - jax.lax.stop_gradient(jnp.max(x, call["axis"], keepdims=True, initial=-jnp.inf))
+    # The largest term is 1. Kept out of the sum, it cannot swallow the small ones.
+    top = (shifted == 0).astype(x.dtype)
+    rest = jnp.sum(jnp.exp(shifted) - top, call["axis"], keepdims=True)
+    return shifted - jnp.log1p(rest + (jnp.sum(top, call["axis"], keepdims=True) - 1))
 
 
 def _stashed(call: Call, x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 
 from npulab.interp.cast import converted
 from npulab.interp.kernel import Call, Tensor, computed_dtype, kernel
+from npulab.interp.pieces import run_traced
 from npulab.ir import DType, dtypes
 
 
@@ -32,13 +33,15 @@ def quantized(steps: Tensor, zero_point: Tensor, dtype: DType, saturate: bool = 
     return jnp.clip(shifted, limits.min, limits.max).astype(jnp.int64).astype(dtype)
 
 
-@kernel("QuantizeLinear")
+# As a host kernel it gets its operands in their declared dtypes, and the scale's sets the precision.
+@kernel("QuantizeLinear", runs="host", step=lambda call, *operands: run_traced(call, operands))
 def quantize(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor = None) -> Tensor:
-    precision = None if call.wide else call["precision"]
+    precision = scale.dtype if call["precision"] is None else call["precision"]
+    precision = precision if precision in dtypes.REALS and not call.wide else None
     real = dtypes.FLOAT64 if call.wide or precision == dtypes.FLOAT64 else dtypes.FLOAT32
 
     def stored(tensor: Tensor) -> Tensor:
-        return (tensor if precision is None else tensor.astype(precision)).astype(real)
+        return jnp.asarray(tensor if precision is None else tensor.astype(precision), real)
 
     steps = stored(stored(x) / stored(_spread(call, scale, x, real)))
     return quantized(steps, _spread(call, zero_point, x, real), call.dtype, call["saturate"])

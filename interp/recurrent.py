@@ -107,8 +107,8 @@ def recurrent(call: Call, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor) ->
     b = jnp.zeros((ways, 2 * rows), x.dtype) if b is None else b
     p = jnp.zeros((ways, 3 * hidden), x.dtype) if p is None else p
     lengths = np.full(batch, steps) if lengths is None else lengths
-    states = [h, c] if call.op == "LSTM" else [h]
-    states = [jnp.zeros((ways, batch, hidden), x.dtype) if each is None else each for each in states]
+    given = [h, c] if call.op == "LSTM" else [h]
+    states = [jnp.zeros((ways, batch, hidden), x.dtype) if each is None else each for each in given]
     functions, results = _activations(call), []
     for way in range(ways):
         backward = way == 1 or call["direction"] == "reverse"

@@ -6,12 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npulab.interp.kernel import Call, Tensor, kernel
+from npulab.interp.kernel import Call, Function, Tensor, kernel
 from npulab.ir import Array, ExecutionError
 
 
 def _numbers(x: Tensor) -> Tensor:
-    x = x.astype(jnp.float64)  # a bin that cancels to zero would otherwise show the rounding of all the others
     return x[..., 0] if x.shape[-1] == 1 else lax.complex(x[..., 0], x[..., 1])
 
 
@@ -19,12 +18,22 @@ def _parts(z: Tensor) -> Tensor:
     return jnp.stack([z.real, z.imag], -1) if jnp.iscomplexobj(z) else z[..., None]
 
 
+def _two_sided(z: Tensor, length: int | None = None, axis: int = -1) -> Tensor:
+    """A real signal's upper half mirrors its lower half. Copying it keeps that exact, and saves half of the work."""
+    if jnp.iscomplexobj(z):
+        return jnp.fft.fft(z, length, axis)
+    lower = jnp.fft.rfft(z, length, axis)
+    upper = lax.slice_in_dim(lower, 1, ((length or z.shape[axis]) + 1) // 2, axis=axis)
+    return jnp.concatenate([lower, jnp.flip(upper, axis).conj()], axis)
+
+
 @kernel("DFT")
 def dft(call: Call, x: Tensor, length: Array | None = None, axis: Array | None = None) -> Tensor:
+    transform: Function
     if call["onesided"]:
         transform = jnp.fft.irfft if call["inverse"] else jnp.fft.rfft
     else:
-        transform = jnp.fft.ifft if call["inverse"] else jnp.fft.fft
+        transform = jnp.fft.ifft if call["inverse"] else _two_sided
     chosen = (-2 if axis is None else axis.item()) % x.ndim
     return _parts(transform(_numbers(x), None if length is None else length.item(), chosen))
 
@@ -33,7 +42,7 @@ def dft(call: Call, x: Tensor, length: Array | None = None, axis: Array | None =
 def stft(call: Call, x: Tensor, step: Array, window: Tensor = None, length: Array | None = None) -> Tensor:
     size = length.item() if length is not None else x.shape[1] if window is None else len(window)
     frames = jnp.take(_numbers(x), np.arange(call.shape[1])[:, None] * step.item() + np.arange(size), 1, mode="clip")
-    return _parts((jnp.fft.rfft if call["onesided"] else jnp.fft.fft)(frames if window is None else frames * window))
+    return _parts((jnp.fft.rfft if call["onesided"] else _two_sided)(frames if window is None else frames * window))
 
 
 @kernel("MelWeightMatrix", runs="host")

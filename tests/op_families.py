@@ -166,6 +166,7 @@ FAMILIES = {
     ],
     "spectral": [
         case("DFT", floats(2, 6, 2), 8, inverse=1),
+        *(case("DFT", floats(2, length, 1)) for length in (5, 6)),
         case("STFT", floats(1, 12, 1), 3, UNIT[0]),
         case("MelWeightMatrix", 4, 16, 8192, 0.0, 4096.0),
     ],

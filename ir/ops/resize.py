@@ -44,7 +44,7 @@ def _scaled(size: Dim, scale: float | None) -> Dim:
     if scale == 1 or size is None:
         return size
     if isinstance(size, int):
-        return int(min(np.float32(size) * np.float32(scale), 2.0**62))
+        return int(np.float32(min(float(np.float32(size)) * scale, 2.0**62)))
     # With a short binary fraction, the product in float32 is exact at any size that an image has.
     numerator, denominator = scale.as_integer_ratio()
     return size * numerator // denominator if numerator <= 64 else None

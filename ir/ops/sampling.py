@@ -20,8 +20,8 @@ def _window_counts(
     require(rank and min(strides + dilations) > 0 <= min(pads), "a stride, dilation or pad is out of range")
     counts = []
     for side, size, stride, before, after, gap in zip(sides, window, strides, pads, pads[rank:], dilations):
-        unknown = side is None or size is None
-        counts.append(None if unknown else (side + before + after - gap * (size - 1) - 1) // stride + 1)  # type: ignore[operator]
+        room = None if side is None or size is None else side + before + after - gap * (size - 1) - 1
+        counts.append(None if room is None else room // stride + 1)
     return tuple(counts)
 
 

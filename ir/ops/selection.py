@@ -51,8 +51,9 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> TensorTy
     _picked(x, axis, None)
     size = None if x.shape is None else dims.product(x.shape) if axis is None else x.shape[axis]
     # What the condition says past the end of the axis is dropped.
-    known = condition.data is not None and isinstance(size, int)
-    return _picked(x, axis, np.count_nonzero(condition.data[:size]) if known else None)  # type: ignore[index]
+    if condition.data is None or not isinstance(size, int):
+        return _picked(x, axis, None)
+    return _picked(x, axis, int(np.count_nonzero(condition.data[:size])))
 
 
 @define("Unique", Trait.DISCONTINUOUS)

@@ -81,6 +81,7 @@ def test_elementwise_ops_treat_special_values_as_onnxruntime_does():
         *(case(op, LEFT, RIGHT) for op in ("Add", "Sub", "Mul", "Div", "Pow", "PRelu", "Equal", "LessOrEqual")),
         case("Mod", LEFT, RIGHT, fmod=1),
         *(case("Clip", SPECIAL, *bounds) for bounds in [(0.0,), (None, 0.0), (0.0, 6.0), (NAN, 1.0), (2.0, 1.0)]),
+        case("Clip", np.float16([INF, -INF]), np.float16(0)),
         *(case("Cast", SPECIAL, to=code) for code in (9, 10, 11)),
         case("QuantizeLinear", SPECIAL, 0.1, np.int8(3)),
     ]
@@ -177,6 +178,18 @@ def test_inference_rejects_the_operands_that_onnxruntime_rejects(each, cause):
         expected_results(each)
     with pytest.raises(ShapeError, match=f"{each.op} node.*{cause}"):
         graph_of(each)
+
+
+def test_a_quantizer_divides_in_the_dtype_of_its_scale_unless_it_runs_wide():
+    half = case("QuantizeLinear", np.float16([1.385, -1.515]), np.float16(0.013), np.int8(0))
+    check([half], npulab.run)
+    (wide,) = run_wide(*graph_of(half)).values()
+    assert wide.tolist() == np.rint(half.inputs[0].astype(float) / float(half.inputs[1])).tolist() == [107, -117]
+
+
+def test_log_softmax_keeps_a_tiny_log_probability():
+    (result,) = npulab.run(*graph_of(case("LogSoftmax", [0.0, -30.0]))).values()
+    np.testing.assert_allclose(result, [-np.exp(-30), -30], rtol=1e-6)
 
 
 def test_dropout_refuses_to_draw():
