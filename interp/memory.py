@@ -117,7 +117,13 @@ class _Machine:
     def run(self, node: Node) -> tuple[list[Array | None], Sequence[Array]]:
         needs_bytes = not has_trait(node, Trait.SHAPE_ONLY)
         operands = [None if value is None else self.read(value, node, needs_bytes) for value in node.inputs]
-        results: Sequence[Array] = run_node(node, operands, self.wide)
+        try:
+            results: Sequence[Array] = run_node(node, operands, self.wide)
+        except ExecutionError as error:
+            # A fault in a body comes back as a plain error of the node that holds it.
+            if isinstance(error.__context__, MemoryFault):
+                raise MemoryFault(str(error), node, error.__context__.buffers) from None
+            raise
         if is_no_task(node) or has_trait(node, Trait.VIEW):
             results = self._alias(node, results)
         else:

@@ -81,7 +81,7 @@ def test_subgraphs_are_marked_planned_and_run_in_place(flag):
     with pytest.raises(NpulabError, match="inner axis"):
         apply(branching(1), shapes={"x": (2, 8)})
     unchecked = apply(branching(1), MarkPhonyOps(check_legality=False), PlanMemory(), shapes={"x": (2, 8)}).graph
-    with pytest.raises(npulab.ExecutionError, match=r"'join'.*axis 1"):
+    with pytest.raises(MemoryFault, match=r"'join'.*axis 1"):
         npulab.run(unchecked, feeds, "memory")
 
 
