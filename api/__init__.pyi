@@ -1,7 +1,15 @@
 # The public names. `__init__.py` reads this list, and imports each name when it is first used.
 from .equiv import Verdict as Verdict
 from .equiv import check as check
+from .files import load as load
+from .files import save as save
+from .hw_model import Chip as Chip
+from .hw_model import Estimate as Estimate
+from .hw_model import FitError as FitError
+from .hw_model import estimate as estimate
+from .hw_model import load_chip as load_chip
 from .interp import run as run
+from .interp.memory import MemoryFault as MemoryFault
 from .ir import ExecutionError as ExecutionError
 from .ir import Graph as Graph
 from .ir import GraphBuilder as GraphBuilder

@@ -1,5 +1,6 @@
 """Element types. They are NumPy dtypes, with the narrow ones from ml_dtypes."""
 
+import math
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -62,7 +63,7 @@ def widened(dtype: DType) -> DType:
 
 def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
     """An array on a 64-byte boundary, which XLA on a CPU reads without a copy."""
-    size = dtype.itemsize * int(np.prod(shape, dtype=np.int64))
+    size = dtype.itemsize * math.prod(shape)
     storage = np.empty(size + 64, np.uint8)
     start = -storage.ctypes.data % 64
     return storage[start : start + size].view(dtype).reshape(shape)

@@ -11,6 +11,7 @@ from npulab.ir.errors import ShapeError
 from npulab.ir.graph import Graph, Node, Value
 from npulab.ir.layout import infer_stored
 from npulab.ir.ops import OPS
+from npulab.ir.ops.control import with_typed_bodies
 from npulab.ir.types import TensorType
 
 
@@ -43,7 +44,7 @@ def reinferred(node: Node) -> Node:
     for old, inferred in zip(node.outputs, infer(node.name, node.op, node.inputs, node.attrs)):
         new = replace(old, type=old.type.refined(inferred))
         outputs.append(old if alike(old, new) else new)
-    return replace(node, outputs=tuple(outputs))
+    return with_typed_bodies(replace(node, outputs=tuple(outputs)))
 
 
 def map_values(graph: Graph, change: Callable[[Value], Value]) -> Graph:
@@ -73,7 +74,8 @@ def with_input_types(graph: Graph, types: Sequence[TensorType], sizes: Mapping[s
     current = {value.name: replace(value, type=new) for value, new in zip(graph.inputs, types, strict=True)}
     nodes = []
     for node in graph.nodes:
-        node = with_inputs(node, [value and current.get(value.name, value) for value in node.inputs])
+        inputs = tuple(value and current.get(value.name, value) for value in node.inputs)
+        node = reinferred(replace(node, inputs=inputs))
         if (outputs := tuple(map(settled, node.outputs))) != node.outputs:
             node = replace(node, outputs=outputs)
         current.update((value.name, value) for value in node.outputs)

@@ -1,0 +1,283 @@
+"""Judges a pair on one set of inputs, against the noise that it measures there."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from npulab.equiv.lanes import Watched, wide
+from npulab.equiv.pair import Pair, RejectedError
+from npulab.equiv.terms import Arrays, Runner, declared
+from npulab.equiv.verdict import Difference
+from npulab.ir import Array, ExecutionError, LimitError, dims, dtypes
+
+# How plainly the declared dtypes show a difference. From CLEAR on, any runtime shows it; below VISIBLE, none does.
+FAINT, VISIBLE, CLEAR, PLAIN = 0.0, 0.5, 1.0, 2.0
+# A one-sided overflow is a fault on inputs up to about 1e5; past that, honest rewrites overflow too.
+_LARGEST_ORDINARY = 1.5e5
+_SMALLEST_ORDINARY = 1e-7
+_MOST_LANES = 16
+_SAFETY = 3.0
+# An error or a band of this share of the result says nothing about rounding any more.
+_GROSS = 0.02
+
+Runs = tuple[list[Array], list[Array]]
+
+
+@dataclass(frozen=True)
+class Rules:
+    exact: bool = False
+    special_values: bool = False
+    # Every region has been judged, so only an error that later ops have amplified is of interest.
+    amplified_only: bool = False
+
+
+@dataclass(frozen=True)
+class Finding:
+    output: int
+    difference: Difference
+    clarity: float
+
+
+@dataclass
+class Outcome:
+    findings: list[Finding] = field(default_factory=list)
+    # Gross differences in the declared dtypes that noise could explain. They count once a region shows the cause.
+    unexplained: list[Finding] = field(default_factory=list)
+    compared: set[int] = field(default_factory=set)
+    error: float = 0.0
+    accuracy_loss: float | None = None
+    special_values_differ: bool = False
+
+    @property
+    def finding(self) -> Finding | None:
+        return max(self.findings, key=lambda finding: finding.clarity, default=None)
+
+
+def judge(pair: Pair, feeds: Arrays, rules: Rules) -> Outcome:
+    """Raises RejectedError where the original refuses the inputs."""
+    try:
+        before, after = pair.run(feeds)
+    except ExecutionError as error:
+        return Outcome([Finding(0, Difference("error", f"only the second graph fails: {error}"), math.inf)])
+    trial = _Trial(pair, feeds, rules)
+    for output, (a, b) in enumerate(zip(before, after)):
+        trial.compare(output, a, b)
+    if trial.outcome.findings and any(step in pair.old_steps for step in trial.watched.undefined_casts):
+        raise RejectedError("it casts a float that is out of the integer type's range")
+    return trial.outcome
+
+
+class _Trial:
+    """Further runs are made only as far as the comparison needs them."""
+
+    def __init__(self, pair: Pair, feeds: Arrays, rules: Rules) -> None:
+        self.pair, self.feeds, self.rules = pair, feeds, rules
+        self.outcome = Outcome()
+        self._lanes: list[Runs | None] = []
+
+    def compare(self, output: int, a: Array, b: Array) -> None:
+        if (a.shape, a.dtype) != (b.shape, b.dtype):
+            types = [each.dtype.name + dims.spell(each.shape) for each in (a, b)]
+            self._report(output, Difference("signature", "it is {} before and {} after".format(*types)), math.inf)
+        elif a.dtype in dtypes.FLOATS:
+            self._compare_floats(output, a, b)
+        else:
+            self._compare_integers(output, a, b)
+
+    def _compare_integers(self, output: int, a: Array, b: Array) -> None:
+        differs = np.flatnonzero(a != b)
+        roots = self.pair.before[output], self.pair.after[output]
+        if differs.size and not self.rules.exact and not self.pair.inexact.isdisjoint(roots):
+            self.outcome.unexplained.append(Finding(output, _at("value", differs[0], a, b), CLEAR))
+            wide_a, wide_b = self._picked(self.wide, output, a, differs)
+            steady = wide_a != wide_b
+            for lane in range(_MOST_LANES):
+                if steady.any():
+                    lane_a, lane_b = self._picked(self._lane(lane), output, a, differs)
+                    steady &= (lane_a == wide_a) & (lane_b == wide_b)
+            if 2 * differs.size > a.size and not steady.any():
+                return
+            differs = differs[steady]
+        self.outcome.compared.add(output)
+        if differs.size:
+            self._report(output, _at("value", differs[0], a, b), math.inf)
+
+    def _compare_floats(self, output: int, a: Array, b: Array) -> None:
+        finite_a, finite_b = np.isfinite(a), np.isfinite(b)
+        finite = finite_a & finite_b
+        unequal = a != b
+        if not finite.all():
+            unequal &= ~(np.isnan(a) & np.isnan(b))
+            self._compare_special(output, a, b, np.flatnonzero(finite_a != finite_b), unequal & ~finite_a & ~finite_b)
+        flipped_zeros = (a == 0) & (b == 0) & (np.signbit(a) != np.signbit(b))
+        if flipped_zeros.any():
+            self._report_special(output, _at("special", np.flatnonzero(flipped_zeros)[0], a, b), VISIBLE)
+        if not (unequal & finite).any():
+            if a.size == 0 or not np.isnan(a).all():
+                self.outcome.compared.add(output)
+            return
+        places = np.arange(a.size) if finite.all() else np.flatnonzero(finite)
+        self._compare_finite(output, a, b, places)
+
+    def _compare_special(self, output: int, a: Array, b: Array, one_sided: Array, unlike: Array) -> None:
+        if unlike.any():
+            self._report_special(output, _at("special", np.flatnonzero(unlike)[0], a, b), PLAIN)
+        if not one_sided.size:
+            return
+        first = _at("overflow", one_sided[0], a, b)
+        if self._has_special_inputs:
+            self._report_special(output, replace(first, kind="special"), PLAIN)
+            return
+        if self.rules.exact:
+            self._report(output, first, PLAIN)
+            return
+        self.outcome.unexplained.append(Finding(output, first, CLEAR))
+        wide_a, wide_b = map(np.isfinite, self._picked(self.wide, output, a, one_sided))
+        in_theory = wide_a != wide_b
+        for lane in range(_MOST_LANES):
+            if in_theory.any():
+                lane_a, lane_b = map(np.isfinite, self._picked(self._lane(lane), output, a, one_sided))
+                in_theory &= (lane_a == wide_a) & (lane_b == wide_b)
+        in_practice = (wide_a == wide_b) & self._persists(output, a, one_sided) if not in_theory.any() else in_theory
+        if in_practice.any():
+            self._report(output, _at("overflow", one_sided[in_practice][0], a, b), PLAIN)
+
+    def _compare_finite(self, output: int, a: Array, b: Array, places: Array) -> None:
+        eps = float(dtypes.info(a.dtype).eps)
+        flat_a, flat_b = (_take(each, places).astype(np.float64) for each in (a, b))
+        visible = np.abs(flat_a - flat_b)
+        size = np.maximum(np.abs(flat_a), np.abs(flat_b))
+        largest, worst = float(size.max()), int(visible.argmax())
+        self.outcome.error = max(self.outcome.error, float(visible[worst]) / largest)
+        if self.rules.exact:
+            self._report(output, _at("inexact", places[worst], a, b), PLAIN)
+            return
+        if self.rules.amplified_only and visible[worst] <= 32 * eps * largest:
+            self.outcome.compared.add(output)
+            return
+        if visible[worst] > 1000 * min(eps, 1e-4) * largest:
+            self.outcome.unexplained.append(Finding(output, _at("value", places[worst], a, b), CLEAR))
+
+        wide_a, wide_b = (each.astype(np.float64, copy=False) for each in self._picked(self.wide, output, a, places))
+        error_a, error_b = np.abs(flat_a - wide_a), np.abs(flat_b - wide_b)
+        rounding, gap = error_a + error_b, np.abs(wide_a - wide_b)
+        self._measure_accuracy(error_a, error_b, eps * largest)
+        if visible[worst] > _GROSS * largest and gap[worst] < _GROSS * visible[worst]:
+            self._look_for_inner_overflow(output, a, b, places[(visible > _GROSS * largest) & (gap < _GROSS * visible)])
+
+        # What lies far below the declared dtypes' own rounding can never show in them.
+        typical = np.nan_to_num(np.quantile(rounding[:: max(rounding.size // 1024, 1)], 0.25), posinf=0)
+        floor = 2 * eps * size + rounding / 4 + 4 * typical + float(dtypes.info(a.dtype).smallest_subnormal)
+        floor += np.finfo(np.float32).tiny if a.dtype != dtypes.FLOAT64 else np.finfo(np.float64).tiny
+        suspects = np.flatnonzero((gap > floor) & (visible > gap / 8))
+        blurred = int(np.count_nonzero((visible > _GROSS * size) & ~(rounding < _GROSS * largest)))
+        band = floor[suspects]
+        for lane in range(_MOST_LANES):
+            if not suspects.size or (lane >= 4 and not self.pair.can_flip and (gap[suspects] > 30 * band).any()):
+                break
+            lane_a, lane_b = self._picked(self._lane(lane), output, a, places[suspects])
+            moved = np.abs((lane_a - lane_b).astype(np.float64) - (wide_a - wide_b)[suspects])
+            band = np.maximum(band, floor[suspects] + _SAFETY * np.nan_to_num(moved, nan=np.inf, posinf=np.inf))
+            outside = gap[suspects] > band
+            blurred += int(np.count_nonzero(band[~outside] > max(_GROSS, 64 * eps) * largest))
+            suspects, band = suspects[outside], band[outside]
+        if 2 * blurred <= places.size:
+            self.outcome.compared.add(output)
+        if suspects.size:
+            shown = np.minimum(visible[suspects], gap[suspects])
+            margins = shown / (16 * eps * largest + 2 * rounding[suspects])
+            own_margins = shown / (8 * eps * size[suspects] + 4 * rounding[suspects])
+            best = int(margins.argmax() if margins.max() >= CLEAR else own_margins.argmax())
+            clarity = float(margins[best]) if margins[best] >= CLEAR else VISIBLE if own_margins[best] >= 1 else FAINT
+            self._report(output, _at("value", places[suspects[best]], a, b, float(band[best])), clarity)
+
+    def _measure_accuracy(self, error_a: Array, error_b: Array, unit: float) -> None:
+        worst_a, worst_b = float(error_a.max()), float(error_b.max())
+        if math.isfinite(worst_a + worst_b) and unit and not self.pair.can_flip:
+            loss = max(worst_b, unit) / max(worst_a, unit)
+            self.outcome.accuracy_loss = max(loss, self.outcome.accuracy_loss or 0)
+
+    def _look_for_inner_overflow(self, output: int, a: Array, b: Array, places: Array) -> None:
+        """An overflow inside one side, which a later op hid: x / inf is a finite 0."""
+        old, new = (
+            set(steps).intersection(self.watched.overflows) for steps in (self.pair.old_steps, self.pair.new_steps)
+        )
+        if bool(old) != bool(new) and (lasting := places[self._persists(output, a, places)]).size:
+            side = "second" if new else "first"
+            detail = f"{min(old or new, key=lambda step: step.order).node!r} overflows in the {side} graph alone"
+            self._report(output, replace(_at("overflow", lasting[0], a, b), detail=detail), PLAIN)
+
+    def _persists(self, output: int, like: Array, places: Array) -> Array:
+        """Where the declared runs still part grossly on slightly other inputs. At an edge, rounding decides."""
+        lasting = np.zeros(places.size, bool)
+        for factor in (1.03, 0.97) if self._is_ordinary else ():
+            feeds = {
+                term: np.asarray(array.astype(np.float64) * factor).astype(array.dtype) if term.is_real else array
+                for term, array in self.feeds.items()
+            }
+            runs = self._attempt(feeds, declared)
+            if runs and all(np.isfinite(array).all() for term, array in feeds.items() if term.is_real):
+                a, b = (each.astype(np.float64) for each in self._picked(runs, output, like, places))
+                lasting |= (np.isfinite(a) != np.isfinite(b)) | (np.abs(a - b) > _GROSS * np.maximum(abs(a), abs(b)))
+        return lasting
+
+    @cached_property
+    def wide(self) -> Runs | None:
+        return self._attempt(self.feeds, wide)
+
+    @cached_property
+    def watched(self) -> Watched:
+        self._attempt(self.feeds, watcher := Watched())
+        return watcher
+
+    def _lane(self, lane: int) -> Runs | None:
+        if lane == len(self._lanes):
+            self._lanes.append(self._attempt(self.feeds, self.pair.nudged(lane)))
+        return self._lanes[lane]
+
+    def _attempt(self, feeds: Arrays, runner: Runner) -> Runs | None:
+        try:
+            return self.pair.run(feeds, runner)
+        except (RejectedError, ExecutionError, LimitError):
+            return None  # a flip can push an index out of range
+
+    def _picked(self, runs: Runs | None, output: int, like: Array, places: Array) -> tuple[Array, Array]:
+        """Some elements of another run's outputs. Where that run went another way, nothing is known of them."""
+        if runs is None or any(side[output].shape != like.shape for side in runs):
+            return np.full(places.size, np.nan), np.full(places.size, np.nan)
+        return _take(runs[0][output], places), _take(runs[1][output], places)
+
+    @cached_property
+    def _magnitudes(self) -> list[Array]:
+        return [np.abs(array).astype(np.float64) for term, array in self.feeds.items() if term.is_real and array.size]
+
+    @cached_property
+    def _has_special_inputs(self) -> bool:
+        return not all(np.isfinite(array).all() for array in self._magnitudes)
+
+    @cached_property
+    def _is_ordinary(self) -> bool:
+        largest = [array.max() for array in self._magnitudes]
+        return all(each <= _LARGEST_ORDINARY and not 0 < each < _SMALLEST_ORDINARY for each in largest)
+
+    def _report(self, output: int, difference: Difference, clarity: float) -> None:
+        self.outcome.findings.append(Finding(output, difference, clarity))
+
+    def _report_special(self, output: int, difference: Difference, clarity: float) -> None:
+        self.outcome.special_values_differ = True
+        if self.rules.special_values:
+            self._report(output, difference, clarity)
+
+
+def _take(array: Array, places: Array) -> Array:
+    flat = array.reshape(-1)
+    return flat if places.size == flat.size else flat[places]
+
+
+def _at(kind: str, place: int, a: Array, b: Array, band: float | None = None) -> Difference:
+    index = tuple(map(int, np.unravel_index(place, a.shape)))
+    return Difference(kind, index=index, before=a[index].item(), after=b[index].item(), band=band)

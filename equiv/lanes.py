@@ -1,0 +1,111 @@
+"""The ways in which a pair is run, beside the plain one: wide, wide with its roundings disturbed, and watched."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from npulab.equiv.terms import Step, Term, declared
+from npulab.interp import run_node
+from npulab.interp.step import read_constant, widen
+from npulab.ir import Array, Trait, dtypes, has_trait
+
+# A nudge moves a constant by this many times its dtype's epsilon, since a fold rounds more than once.
+_NUDGE = 2.0
+# Bits that a nudged run drops from a float64: a few for float64's own rounding, or all that float32 lacks.
+_FLOAT64_BITS = 5
+_FLOAT32_BITS = 29
+
+
+def wide(step: Step, operands: list[Array | None]) -> Sequence[Array]:
+    """Every float is float64."""
+    if step.node.op == "Gather" and operands[0] is not None and operands[0].dtype != dtypes.FLOAT64:
+        return [widen(array) for array in declared(step, operands)]  # spares widening a whole embedding table
+    arrays = [
+        None
+        if term is None or array is None
+        else read_constant(term.value, True)
+        if array is term.data
+        else widen(array)
+        for term, array in zip(step.operands, operands)
+    ]
+    return run_node(step.node, arrays, True)
+
+
+class Nudged:
+    """A wide run in which all that was rounded is rounded another way. Lanes 2n and 2n+1 go opposite ways."""
+
+    def __init__(self, lane: int, constants: Collection[Term], rounded_steps: Collection[Step]) -> None:
+        self.lane = lane
+        self.constants = constants
+        self.rounded_steps = rounded_steps
+
+    def __call__(self, step: Step, operands: list[Array | None]) -> Sequence[Array]:
+        arrays = [None if array is None else self._operand(term, array) for term, array in zip(step.operands, operands)]
+        results = wide(step, arrays)
+        return [self._coarse(array, _FLOAT32_BITS) for array in results] if step in self.rounded_steps else results
+
+    def _operand(self, term: Term | None, array: Array) -> Array:
+        if term in self.constants:
+            return self._nudge(array)
+        return array if term and term.data is not None else self._coarse(array, _FLOAT64_BITS)
+
+    def _nudge(self, constant: Array) -> Array:
+        limits, exact = dtypes.info(constant.dtype), constant.astype(np.float64)
+        rng = np.random.default_rng([self.lane // 2, zlib.crc32(constant.flat[:16].tobytes())])
+        signs = (rng.integers(0, 2, constant.shape, np.int8) ^ (self.lane % 2)) * 2 - 1
+        spacing = np.maximum(np.abs(exact) * float(limits.eps), float(limits.smallest_subnormal))
+        return np.where(np.isfinite(exact) & (exact != 0), exact + signs * _NUDGE * spacing, exact)
+
+    def _coarse(self, array: Array, bits: int) -> Array:
+        """Round towards or away from zero. Short numbers stay exact, and equal ones equal, so ties survive."""
+        if array.dtype != dtypes.FLOAT64:
+            return array
+        low = np.uint64(2 ** (bits + self.lane // 2 % 3) - 1)
+        pattern = array.view(np.uint64)
+        coarse = np.asarray((pattern + low if self.lane % 2 else pattern) & ~low).view(np.float64)
+        return np.where(np.isfinite(coarse) & np.isfinite(array), coarse, array)
+
+
+def may_be_rounded(constant: Array) -> bool:
+    """Whether a constant can be the rounded result of a fold. Whole numbers that the dtype holds exactly cannot."""
+    if constant.dtype not in dtypes.REALS:
+        return False
+    largest_exact = 2 / float(dtypes.info(constant.dtype).eps)
+    return any(
+        bool(((part != np.rint(part)) | (np.abs(part) > largest_exact)).any())
+        for part in (np.asarray(constant.flat[:64], np.float32 if constant.itemsize < 8 else np.float64), constant)
+    )
+
+
+def holds_rounded_numbers(step: Step) -> bool:
+    """Whether the step has constants of its own, which no nudge can reach."""
+    if step.is_discontinuous and not has_trait(step.node, Trait.CONTROL):
+        return False
+    fractions = any(isinstance(item, float) and not item.is_integer() for item in step.node.attrs.values())
+    return fractions or bool(step.node.subgraphs)
+
+
+class Watched:
+    """A run in the declared dtypes that records where finite operands gave something else."""
+
+    def __init__(self) -> None:
+        self.overflows: list[Step] = []
+        self.undefined_casts: list[Step] = []
+
+    def __call__(self, step: Step, operands: list[Array | None]) -> Sequence[Array]:
+        results = declared(step, operands)
+        arrays = [array for array in operands if array is not None]
+        if not all(map(_is_finite, results)) and all(map(_is_finite, arrays)):
+            self.overflows.append(step)
+        if step.node.op == "Cast" and arrays[0].dtype in dtypes.FLOATS and results[0].dtype in dtypes.INTEGERS:
+            limits, whole = dtypes.info(results[0].dtype), np.trunc(arrays[0].astype(np.float64))
+            if not ((whole >= limits.min) & (whole < limits.max + 1)).all():
+                self.undefined_casts.append(step)
+        return results
+
+
+def _is_finite(array: Array) -> bool:
+    return array.dtype not in dtypes.FLOATS or bool(np.isfinite(array).all())

@@ -1,0 +1,75 @@
+"""Two computations on the same leaves: a whole graph before and after, or one changed region."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from functools import cached_property
+
+from npulab.equiv.lanes import Nudged, holds_rounded_numbers, may_be_rounded
+from npulab.equiv.terms import Arrays, Runner, Step, Term, cone, declared, evaluate, read
+from npulab.ir import Array, ExecutionError, Trait, dtypes, has_trait
+from npulab.ir.graph import fingerprint
+
+
+class RejectedError(Exception):
+    """The original does not run on these inputs, so they prove nothing."""
+
+
+class Pair:
+    def __init__(self, before: Sequence[Term], after: Sequence[Term], leaves: Collection[Term] = ()) -> None:
+        self.before, self.after = list(before), list(after)
+        self.before_steps, before_leaves = cone(before, leaves.__contains__)
+        after_steps, after_leaves = cone(after, leaves.__contains__)
+        self.shared = set(self.before_steps) & set(after_steps)
+        self.new_steps = [step for step in after_steps if step not in self.shared]
+        self.old_steps = [step for step in self.before_steps if step not in self.shared]
+        self.steps = self.before_steps + self.new_steps
+        self.leaves = sorted({*before_leaves, *after_leaves}, key=lambda term: term.order)
+        self._read_after = {term for step in self.new_steps for term in step.reads} | {*before, *after}
+
+    def run(self, feeds: Arrays, runner: Runner = declared) -> tuple[list[Array], list[Array]]:
+        """Both sides' outputs; what they share runs once. An ExecutionError is the after side's alone."""
+        env = dict(feeds)
+        try:
+            evaluate(self.before_steps, env, self._read_after, runner)
+        except ExecutionError as error:
+            raise RejectedError(str(error)) from None
+        evaluate(self.new_steps, env, {*self.before, *self.after}, runner)
+        return [read(env, term) for term in self.before], [read(env, term) for term in self.after]
+
+    def nudged(self, lane: int) -> Nudged:
+        return Nudged(lane, *self._rounded)
+
+    @cached_property
+    def _rounded(self) -> tuple[set[Term], set[Step]]:
+        """What a fold may have rounded, or may have consumed: the constants and attributes of one side alone."""
+        old, new = ({term for step in steps for term in step.reads} for steps in (self.old_steps, self.new_steps))
+        changed = self.old_steps + self.new_steps
+        thresholds = {term for step in changed if _compares(step) for term in step.reads}
+        constants = {term for term in (old ^ new) - thresholds if term.data is not None and may_be_rounded(term.data)}
+        old_ops, new_ops = ({_op_of(step) for step in steps} for steps in (self.old_steps, self.new_steps))
+        steps = {step for step in changed if holds_rounded_numbers(step) and _op_of(step) in old_ops ^ new_ops}
+        return constants, steps
+
+    @cached_property
+    def can_flip(self) -> bool:
+        """Whether rounding noise can grow into a whole step somewhere in what changed."""
+        changed = self.old_steps + self.new_steps
+        return any(step.is_discontinuous and any(term.is_real for term in step.reads) for step in changed)
+
+    @cached_property
+    def inexact(self) -> set[Term]:
+        """The terms that depend on the elements of a float leaf."""
+        reached = {term for term in self.leaves if term.value.dtype in dtypes.FLOATS}
+        for step in self.steps:
+            if not has_trait(step.node, Trait.SHAPE_ONLY) and not reached.isdisjoint(step.reads):
+                reached.update(step.results)
+        return reached
+
+
+def _compares(step: Step) -> bool:
+    return step.is_discontinuous and step.results[0].value.dtype == dtypes.BOOL
+
+
+def _op_of(step: Step) -> object:
+    return step.node.op, fingerprint(step.node.attrs)

@@ -1,0 +1,63 @@
+"""What a user can tell the checker."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, TypeAlias
+
+from npulab.equiv.probes import Domain
+from npulab.interp.feeds import read_feeds
+from npulab.ir import Array, Graph, InputError, Shapes, bind_symbols, dtypes
+from npulab.ir.binding import require_known_inputs
+
+Inputs: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+Ranges: TypeAlias = Mapping[str, tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Settings:
+    shapes: Shapes | None = None
+    inputs: Inputs | None = None
+    ranges: Ranges | None = None
+    seed: int = 0
+    budget: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.seed, int) or self.seed < 0:
+            raise InputError(f"the seed must be a whole number, 0 or more, not {self.seed!r}")
+        if self.budget is not None and not (isinstance(self.budget, Real) and self.budget > 0):
+            raise InputError(f"the budget must be a positive number of seconds, not {self.budget!r}")
+
+    def samples(self, graph: Graph) -> list[dict[str, Array]]:
+        """The user's own inputs, checked. A sample may leave some inputs out."""
+        given = [self.inputs] if isinstance(self.inputs, Mapping) else self.inputs or []
+        if not isinstance(given, Sequence) or not all(isinstance(sample, Mapping) for sample in given):
+            raise InputError("inputs must map input names to arrays, or be a list of such samples")
+        samples = []
+        for sample in given:
+            require_known_inputs(graph, sample)
+            named = tuple(value for value in graph.inputs if value.name in sample)
+            samples.append(read_feeds(Graph(graph.name, named, (), ()), sample))
+        return samples
+
+    def checked_shapes(self, graph: Graph) -> Shapes:
+        bind_symbols(graph, self.shapes)
+        return self.shapes or {}
+
+    def domains(self, graph: Graph) -> dict[str, Domain]:
+        require_known_inputs(graph, self.ranges or {})
+        domains = {}
+        for name, ends in (self.ranges or {}).items():
+            try:
+                low, high = map(float, ends)
+            except (TypeError, ValueError):
+                raise InputError(f"the range of {name!r} must be a pair (low, high), not {ends!r}") from None
+            dtype = graph.values[name].dtype
+            least, most = (0, 1) if dtype == dtypes.BOOL else (dtypes.info(dtype).min, dtypes.info(dtype).max)
+            first, last = max(low, float(least)), min(high, float(most))
+            if not (low <= high and first <= (last if dtype in dtypes.FLOATS else last // 1)):
+                raise InputError(f"the range of {name!r}, {low:g} to {high:g}, holds no {dtype.name} value")
+            domains[name] = Domain(low, high)
+        return domains

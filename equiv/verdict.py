@@ -1,0 +1,128 @@
+"""What a check says."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from npulab.ir import Array, InputError
+from npulab.ir.files import PathLike
+from npulab.ir.npz import save_arrays
+from npulab.ir.text import html_table, printable
+
+Status = Literal["equivalent", "different", "inconclusive"]
+# From this factor on, a loss of accuracy is worth a warning, and a pass must declare it.
+LARGE_ACCURACY_LOSS = 100.0
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How one tensor differs. `kind` is value, inexact, overflow, special, signature, error or memory."""
+
+    kind: str
+    detail: str = ""
+    name: str = ""
+    index: tuple[int, ...] | None = None
+    before: float | None = None
+    after: float | None = None
+    # How far rounding alone could have moved this element.
+    band: float | None = None
+
+    def __str__(self) -> str:
+        parts = []
+        if self.index is not None:
+            before, after = (f"{x:.9g}" if isinstance(x, float) else str(x) for x in (self.before, self.after))
+            band = "" if self.band is None else f" (noise band {self.band:.2g})"
+            parts.append(f"{self.name}{list(self.index) or ''} is {before} before and {after} after{band}")
+        elif self.name:
+            parts.append(self.name)
+        if self.kind == "inexact":
+            parts.append("the very same values were promised")
+        return ": ".join([*parts, self.detail] if self.detail else parts)
+
+
+@dataclass(frozen=True)
+class Location:
+    """The first node that went wrong: `node` in the second graph, in the place of `before_node` in the first."""
+
+    node: str
+    op: str = ""
+    value: str = ""
+    before_node: str | None = None
+    before_op: str = ""
+    # Where the node holds a graph, the node in there.
+    inner: str | None = None
+    # The next tensor that the two graphs should agree on, and how it differs.
+    difference: Difference | None = None
+
+    def __str__(self) -> str:
+        facts = [self.op] if self.op else []
+        facts += [f"giving {self.value}"] if self.value and not self.value.startswith(self.node) else []
+        text = f"{self.node} ({', '.join(facts)})" if facts else self.node
+        text += f", inside at {self.inner}" if self.inner else ""
+        if self.before_node not in (None, self.node):
+            text += f", where the first graph has {self.before_node} ({self.before_op})"
+        return text
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    status: Status
+    # One line: what was tried, what differs, or why nothing can be said.
+    reason: str
+    counterexample: Mapping[str, Array] | None = None
+    location: Location | None = None
+    difference: Difference | None = None
+    # The kind of input that showed the difference.
+    input_kind: str | None = None
+    # The largest difference on ordinary inputs in the declared dtypes, as a share of the largest value.
+    error: float = 0.0
+    # How many times further from the float64 result the second graph lands than the first.
+    accuracy_loss: float = 1.0
+    notes: tuple[str, ...] = field(default=())
+
+    def __bool__(self) -> bool:
+        """So that `assert check(a, b)` cannot pass by accident."""
+        return self.status == "equivalent"
+
+    def save_counterexample(self, path: PathLike) -> None:
+        """Write the inputs that show the difference as an .npz file, which `npulab run --inputs` replays."""
+        if self.counterexample is None:
+            raise InputError(f"the verdict is {self.status}, and has no counterexample")
+        save_arrays(self.counterexample, path)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "status": self.status,
+            "reason": self.reason,
+            "location": self.location and asdict(self.location),
+            "difference": self.difference and asdict(self.difference),
+            "input_kind": self.input_kind,
+            "error": self.error,
+            "accuracy_loss": self.accuracy_loss,
+            "notes": list(self.notes),
+        }
+
+    def _rows(self) -> list[tuple[str, str]]:
+        rows = []
+        if self.location:
+            rows.append(("first at", str(self.location)))
+            if self.location.difference and str(self.location.difference) not in self.reason:
+                rows.append(("there", str(self.location.difference)))
+        if self.input_kind:
+            rows.append(("shown by", self.input_kind))
+        if self.status == "equivalent" and self.error:
+            rows.append(("error", f"at most {self.error:.1e} of the largest value, on ordinary inputs"))
+        if self.accuracy_loss >= LARGE_ACCURACY_LOSS:
+            rows.append(("warning", f"the second graph is {self.accuracy_loss:,.0f} times less accurate"))
+        return rows + [("note", note) for note in self.notes]
+
+    def __str__(self) -> str:
+        lines = [f"{self.status}: {self.reason}", *(f"  {label:<9} {text}" for label, text in self._rows())]
+        return "\n".join(map(printable, lines))
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return html_table((self.status, self.reason), self._rows())
