@@ -5,21 +5,34 @@ from __future__ import annotations
 import math
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
+from typing import final
 
 from npulab.equiv.cache import ValueCache
 from npulab.equiv.comparison import Comparison, OutOfTimeError
 from npulab.equiv.judge import Rules
 from npulab.equiv.pair import Pair
 from npulab.equiv.settings import Inputs, Ranges, Settings
-from npulab.equiv.signature import at_the_same_sizes, lines_up, opened, same_opaque_nodes, signature_difference
+from npulab.equiv.signature import (
+    at_the_same_sizes,
+    lines_up,
+    opaque_nodes,
+    opened,
+    same_opaque_nodes,
+    signature_difference,
+)
 from npulab.equiv.stock import Stock
-from npulab.equiv.terms import Side, Terms
+from npulab.equiv.terms import Arrays, Side, Terms
 from npulab.equiv.verdict import LARGE_ACCURACY_LOSS, Difference, Location, Verdict
 from npulab.interp import running
 from npulab.interp.memory import MemoryFault, needs_memory_mode, run_memory
 from npulab.interp.step import require_kernels
-from npulab.ir import Array, Graph, Shapes, verify
+from npulab.ir import Array, Graph, InputError, Shapes, verify
+from npulab.ir.loop_nest import FUSED
+from npulab.ir.unfuse import unfused
+
+Spelling = Callable[[Graph], Graph]
 
 
 class AccuracyWarning(UserWarning):
@@ -52,25 +65,44 @@ def check(
     return verdict
 
 
+def ordinary_inputs(graph: Graph, shapes: Shapes | None, seed: int) -> dict[str, Array]:
+    """Random inputs that the graph accepts: indices in range, masks with holes."""
+    verify(graph)
+    require_kernels(graph)
+    with running():
+        side = Side(graph, Terms())
+        stock = Stock(side, Pair(side.outputs, side.outputs), Settings(shapes, seed=seed), ValueCache())
+        if stock.main is None:
+            raise InputError(f"the graph rejects every random input tried: {stock.refusal}")
+        return side.named(stock.main.case.feeds)
+
+
+def _as_it_is(graph: Graph) -> Graph:
+    return graph
+
+
+@final
 class Checker:
     """Checks one graph against the next, and keeps their values from each check for the one after."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._terms, self._cache = Terms(), ValueCache()
-        self._last: tuple[Graph, Side] | None = None
+        self._last: tuple[object, Side] | None = None
 
     def check(self, before: Graph, after: Graph, rules: Rules, end_to_end: bool = False) -> Verdict:
         deadline = time.monotonic() + (self.settings.budget or math.inf)
         verify(before)
         verify(after)
+        self.settings.validate(before)
         if not same_opaque_nodes(before, after):
             return Verdict("inconclusive", "the graphs' opaque nodes are not the same, and those cannot run")
         with running():
             mismatch = signature_difference(before, after)
             if mismatch and not lines_up(before, after):
                 return self._of_another_signature(before, mismatch)
-            comparison = self._comparison(before, after, rules, deadline)
+            # Spelled out, a fused kernel shows its thresholds and constants, and a fault has a place inside it.
+            comparison = self._comparison(before, after, rules, deadline, unfused)
             try:
                 verdict = comparison.decide(end_to_end)
             except OutOfTimeError:
@@ -84,22 +116,36 @@ class Checker:
                 verdict = _in_memory(comparison, before, after) or verdict
             if verdict.status == "equivalent":
                 comparison.hand_on_values()
-            return verdict
+            if verdict.status == "equivalent" and end_to_end and any(node.op == FUSED for node in after.nodes):
+                ends = self.compare_ends(before, after)
+                return verdict if ends.status == "equivalent" else ends
+            return replace(verdict, location=_in_kernels(verdict.location, after))
+
+    def core(self, before: Graph, after: Graph, rules: Rules) -> tuple[Pair, Arrays] | None:
+        """The narrowest part that differs on the user's first sample, with the values of its leaves."""
+        if not lines_up(before, after) or not same_opaque_nodes(before, after):
+            return None
+        comparison = self._comparison(before, after, rules, math.inf, unfused)
+        sample = self._cache.sample(comparison.stock.own_cases[0])
+        found = comparison.core(sample)
+        return found and (found[0], sample.values(found[0].leaves))
 
     def compare_ends(self, first: Graph, last: Graph) -> Verdict:
         """Treating matching values as one can hide a small error that later ops amplify; this run shares nothing."""
         with running():
             return self._comparison(first, last, Rules(), math.inf).compare_ends()
 
-    def _comparison(self, before: Graph, after: Graph, rules: Rules, deadline: float) -> Comparison:
-        sides = self._side(at_the_same_sizes(before, after), before), self._side(after, before)
+    def _comparison(
+        self, before: Graph, after: Graph, rules: Rules, deadline: float, spell: Spelling = _as_it_is
+    ) -> Comparison:
+        sides = self._side(at_the_same_sizes(before, after), before, spell), self._side(after, before, spell)
         return Comparison(*sides, self._terms, self._cache, self.settings, rules, deadline)
 
-    def _side(self, graph: Graph, names_from: Graph) -> Side:
-        runnable = opened(graph, names_from)
-        if self._last is None or self._last[0] is not runnable:
-            require_kernels(runnable)
-            self._last = runnable, Side(runnable, self._terms)
+    def _side(self, graph: Graph, names_from: Graph, spell: Spelling = _as_it_is) -> Side:
+        whole = opened(graph, names_from)
+        if self._last is None or self._last[0] != (whole, spell):
+            require_kernels(whole)
+            self._last = (whole, spell), Side(spell(whole), self._terms)
         return self._last[1]
 
     def _of_another_signature(self, before: Graph, mismatch: Difference) -> Verdict:
@@ -109,10 +155,19 @@ class Checker:
         return Verdict("different", str(mismatch), feeds, difference=mismatch, input_kind="any input")
 
 
+def _in_kernels(location: Location | None, after: Graph) -> Location | None:
+    """A spelled-out kernel's nodes are named "INNER in KERNEL"."""
+    for node in after.nodes if location else ():
+        if location and node.op == FUSED and location.node.endswith(suffix := f" in {node.name}"):
+            inner = location.node.removesuffix(suffix)
+            return replace(location, node=node.name, op=node.op, value=node.output.name, inner=inner)
+    return location
+
+
 def _in_memory(comparison: Comparison, before: Graph, after: Graph) -> Verdict | None:
     """Offsets and aliases mean nothing to step mode, so a graph that has them runs in its planned memory too."""
     sample = comparison.stock.main
-    if sample is None or comparison.after.graph.inputs != after.inputs:
+    if sample is None or opaque_nodes(after):
         return Verdict("inconclusive", "the second graph's memory plan could not be run")
     feeds = comparison.before.named(sample.case.feeds)
     fault = _memory_fault(after, feeds)

@@ -19,6 +19,7 @@ from npulab.equiv.feeding import Case
 from npulab.equiv.judge import CLEAR, PLAIN, VISIBLE, Finding, Outcome, Rules, judge
 from npulab.equiv.locate import locate
 from npulab.equiv.matching import Matcher
+from npulab.equiv.narrow import narrowest
 from npulab.equiv.pair import Pair, RejectedError
 from npulab.equiv.probes import ORDINARY, SPECIAL, Domain, Probe, aimed_probes
 from npulab.equiv.reach import reach, spanning, union
@@ -231,7 +232,7 @@ class Comparison:
             raise _ShownError
 
     def _settle_regions(self) -> list[Doubt]:
-        """Look at every region. One that differs grows, since the next ops may undo it; what still differs is chased."""
+        """Look at every region. One that differs grows, since the next ops may undo that; the rest is chased."""
         first_doubts = doubts = self._doubts()
         for doubt in doubts[:2]:
             self._chase(doubt, thoroughly=False)
@@ -351,19 +352,28 @@ class Comparison:
         feeds = self.before.named(case.feeds)
         return Verdict("different", str(difference), feeds, location, difference, str(case))
 
-    def _location(self, sample: Sample) -> Location | None:
-        """Cut the graphs on the counterexample itself, and take the first region that differs there."""
+    def core(self, sample: Sample) -> tuple[Pair, Location] | None:
+        """Cut the graphs on the counterexample itself, and narrow the first region that differs there."""
         alignment = Alignment(self.before, self.after, self.terms, Matcher(self.before, sample).match)
-        for region in alignment.regions:
-            outcome = self._judge_on(region.pair, sample)
-            if outcome and (finding := outcome.finding or next(iter(outcome.unexplained), None)):
-                return locate(alignment, region, finding, sample)
+
+        def differs(pair: Pair, trusting: bool = False) -> Finding | None:
+            outcome = self._judge_on(pair, sample)
+            return outcome and (outcome.finding or next(iter(outcome.unexplained if trusting else ()), None))
+
+        for trusting in (False, True):
+            for region in alignment.regions:
+                if finding := differs(region.pair, trusting):
+                    pair, finding = narrowest(alignment, region.pair, differs) or (region.pair, finding)
+                    return pair, locate(alignment, region, pair, finding)
         return None
+
+    def _location(self, sample: Sample) -> Location | None:
+        return core[1] if (core := self.core(sample)) else None
 
     def _inconclusive(self, doubts: list[Doubt]) -> Verdict | None:
         if doubts:
             doubt = doubts[0]
-            location = locate(self.alignment, doubt.region, doubt.finding)
+            location = locate(self.alignment, doubt.region, doubt.region.pair, doubt.finding)
             how = "but the outputs do not show it" if doubt.sample else "but no graph input was found that leads there"
             reason = f"a changed region differs on {doubt.case}, {how}"
             return Verdict("inconclusive", reason, location=location, difference=location.difference)
@@ -371,8 +381,7 @@ class Comparison:
             case, finding = self.best.case, self.best.finding
             difference = replace(finding.difference, name=self._output(finding.output))
             reason = f"float64 shows a difference too small for the declared dtypes to show clearly: {difference}"
-            location = self._location(self.cache.sample(case))
-            return Verdict("inconclusive", reason, None, location, difference, str(case))
+            return Verdict("inconclusive", reason, None, self._location(self.cache.sample(case)), difference, str(case))
         if self.is_small:
             blind = [self._output(place) for place in range(len(self.whole.before)) if place not in self.compared]
         else:

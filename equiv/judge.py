@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import final
 
 import numpy as np
 
@@ -42,6 +43,7 @@ class Finding:
     clarity: float
 
 
+@final
 @dataclass
 class Outcome:
     findings: list[Finding] = field(default_factory=list)

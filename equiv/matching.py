@@ -29,9 +29,10 @@ class Matcher:
             return None
         sketch = _sketch(array)
         namesake = self.before.terms.get(name)
-        if namesake and (old := self.sample[namesake]).shape == array.shape and old.dtype == array.dtype:
-            if _distances(_sketch(old)[None], sketch, array.dtype)[0] <= 1:
-                return namesake
+        old = namesake and self.sample[namesake]
+        is_alike = old is not None and (old.shape, old.dtype) == (array.shape, array.dtype)
+        if old is not None and is_alike and _distances(_sketch(old)[None], sketch, array.dtype)[0] <= 1:
+            return namesake
         # Many unrelated values are all zeros, or the same few small integers.
         is_telling = np.unique(sketch).size > 1 or (new.is_real and sketch.size == 1 and sketch[0] % 1 != 0)
         if not is_telling or (array.dtype, array.shape) not in self._sketches:

@@ -220,7 +220,7 @@ def _huge(rng: Generator, slot: Slot, least: int, most: int) -> Array:
 
 
 def _any_of(rng: Generator, slot: Slot, patterns: Sequence[Pattern]) -> Array:
-    return patterns[rng.integers(len(patterns))](rng, slot)
+    return patterns[int(rng.integers(len(patterns)))](rng, slot)
 
 
 _small = partial(_whole, low=-9, high=9)

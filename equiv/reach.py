@@ -129,8 +129,8 @@ def _on_a_grid(step: Step, operands: list[Domain | None]) -> Domain:
     grids = dict(zip(distinct, np.meshgrid(*map(_grid, distinct, distinct.values()), indexing="ij")))
     try:
         if step.node.op == "Clip":
-            ends = [grids[term] if term else None for term in (*step.operands, None, None)[1:3]]
-            results = np.clip(grids[step.reads[0]], *ends)
+            low, high = (grids[term] if term else None for term in (*step.operands, None, None)[1:3])
+            results = np.clip(grids[step.reads[0]], low, high)
         else:
             results = run_node(step.node, [term and grids[term].ravel() for term in step.operands], True)[0]
     except ExecutionError:

@@ -30,6 +30,12 @@ class Settings:
         if self.budget is not None and not (isinstance(self.budget, Real) and self.budget > 0):
             raise InputError(f"the budget must be a positive number of seconds, not {self.budget!r}")
 
+    def validate(self, graph: Graph) -> None:
+        """Refuse settings that do not fit the graph, even where nothing will need to run."""
+        bind_symbols(graph, self.shapes)
+        self.samples(graph)
+        self.domains(graph)
+
     def samples(self, graph: Graph) -> list[dict[str, Array]]:
         """The user's own inputs, checked. A sample may leave some inputs out."""
         given = [self.inputs] if isinstance(self.inputs, Mapping) else self.inputs or []
@@ -41,10 +47,6 @@ class Settings:
             named = tuple(value for value in graph.inputs if value.name in sample)
             samples.append(read_feeds(Graph(graph.name, named, (), ()), sample))
         return samples
-
-    def checked_shapes(self, graph: Graph) -> Shapes:
-        bind_symbols(graph, self.shapes)
-        return self.shapes or {}
 
     def domains(self, graph: Graph) -> dict[str, Domain]:
         require_known_inputs(graph, self.ranges or {})

@@ -32,7 +32,7 @@ class Stock:
         self.symbols = symbols_of(graph.inputs)
         self.refusal = "its inputs are too large to make"
         self._own = settings.samples(graph)
-        self._given = sizes_from(graph.inputs, settings.checked_shapes(graph))
+        self._given = sizes_from(graph.inputs, settings.shapes or {})
         if self._own and not self._given:
             self._given = sizes_from(graph.inputs, {name: array.shape for name, array in self._own[0].items()})
 

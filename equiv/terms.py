@@ -6,7 +6,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import TypeAlias, final
 
 import numpy as np
 
@@ -19,6 +19,7 @@ _LARGEST_FOLD_GROWTH = 2**26
 _clock = itertools.count()
 
 
+@final
 @dataclass(eq=False, slots=True)
 class Term:
     """An input, a constant, or a result of a step. `value` is the first value seen with this structure."""
@@ -38,6 +39,7 @@ class Term:
         return self.value.dtype in dtypes.REALS
 
 
+@final
 @dataclass(eq=False, slots=True)
 class Step:
     node: Node

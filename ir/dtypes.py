@@ -40,6 +40,8 @@ REALS = frozenset({FLOAT16, BFLOAT16, FLOAT32, FLOAT64})
 
 def as_dtype(spec: Any) -> DType:
     """Read a name, a NumPy type or ONNX's number as an element type."""
+    if isinstance(spec, np.dtype) and spec in CODES:
+        return spec
     try:
         dtype = BY_CODE[spec] if isinstance(spec, int) else np.dtype(FLOAT32 if str(spec) == "float" else spec)
     except (KeyError, TypeError, ValueError, SyntaxError):

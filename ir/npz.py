@@ -41,8 +41,8 @@ def load_arrays(path: PathLike) -> dict[str, Array]:
                 check_tensor_bytes(entry.file_size, f"{entry.filename} in {path}")
                 with archive.open(entry) as member:
                     array = np.lib.format.read_array(member, allow_pickle=False)
-                fields = array.dtype.names
-                arrays[entry.filename.removesuffix(".npy")] = array.view(dtypes.as_dtype(fields[0])) if fields else array
+                name, fields = entry.filename.removesuffix(".npy"), array.dtype.names
+                arrays[name] = array.view(dtypes.as_dtype(fields[0])) if fields else array
     except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError) as error:

@@ -64,3 +64,19 @@ def without_dead_nodes(graph: Graph) -> Graph:
             needed.update(value.name for value in node.operands)
             kept.append(node)
     return graph if len(kept) == len(graph.nodes) else replace(graph, nodes=tuple(reversed(kept)))
+
+
+def lost_control_edge(before: Graph, after: Graph) -> tuple[str, str] | None:
+    """Two nodes that a control edge ordered, which are both still there, but no longer ordered."""
+    edges = [(source, node.name) for node in before.nodes for source in node.after]
+    positions = {node.name: index for index, node in enumerate(after.nodes)} if edges else {}
+    earlier = predecessors(after.nodes) if edges else []
+    for source, target in edges:
+        if source in positions and target in positions:
+            reached, latest = set[int](), {positions[target]}
+            while latest and positions[source] not in reached:
+                latest = {other for index in latest for other in earlier[index] if other >= positions[source]} - reached
+                reached |= latest
+            if positions[source] not in reached:
+                return source, target
+    return None

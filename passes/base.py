@@ -11,7 +11,7 @@ from npulab.ir import Graph, NpulabError, Shapes
 
 if TYPE_CHECKING:
     from npulab.equiv import Verdict
-    from npulab.passes.result import Step
+    from npulab.passes.result import Result
 
 
 class Stage(IntEnum):
@@ -79,17 +79,28 @@ def schedule(engines: Sequence[Engine]) -> list[Pass]:
 
 
 class PassError(NpulabError):
-    """A pass failed. `graph` is the last good graph, and `steps` led to it."""
+    """A pass failed. `graph` is the last good graph, and `steps` led to it.
 
-    def __init__(self, pass_name: str, reason: str, graph: Graph, steps: Sequence[Step] = ()) -> None:
-        super().__init__(pass_name, reason, graph, tuple(steps))
+    Where it got as far as the comparison, `rejected` is the graph that it gave and `verdict` what the checker said.
+    """
+
+    def __init__(
+        self, pass_name: str, reason: str, result: Result, verdict: Verdict | None = None, rejected: Graph | None = None
+    ) -> None:
+        super().__init__(pass_name, reason, result, verdict, rejected)
         self.pass_name = pass_name
         self.reason = reason
-        self.graph = graph
-        self.steps = tuple(steps)
+        self.result = result
+        self.graph = result.graph
+        self.steps = result.steps
+        self.verdict = verdict
+        self.rejected = rejected
 
     def __str__(self) -> str:
         return f"pass {self.pass_name!r} {self.reason}"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
 
 
 class PrecheckError(PassError):
@@ -101,7 +112,8 @@ class PostcheckError(PassError):
 
 
 class EquivalenceError(PassError):
-    """A pass changed the results. `verdict` shows how, and `rejected` is the graph that it gave."""
+    """A pass changed the results, or lost accuracy without declaring it."""
 
-    verdict: Verdict
-    rejected: Graph
+
+class InconclusiveError(PassError):
+    """In a strict run, a pass could be shown neither right nor wrong."""

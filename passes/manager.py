@@ -3,36 +3,150 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from typing import Any
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
 
-from npulab.equiv import check as compare
-from npulab.ir import LEVELS, Graph, Shapes, verify
-from npulab.passes.base import Context, EquivalenceError, Pass, schedule
-from npulab.passes.pipeline import ENGINES
-from npulab.passes.result import Result, Step
+from npulab.equiv import Verdict
+from npulab.equiv.checker import Checker
+from npulab.equiv.judge import Rules
+from npulab.equiv.settings import Inputs, Ranges, Settings
+from npulab.equiv.verdict import LARGE_ACCURACY_LOSS
+from npulab.hw_model import load_chip
+from npulab.ir import LEVELS, Graph, GraphError, InputError, NpulabError, Shapes, input_shapes, verify
+from npulab.ir.order import lost_control_edge
+from npulab.passes.base import (
+    Context,
+    Engine,
+    EquivalenceError,
+    InconclusiveError,
+    Pass,
+    PassError,
+    PostcheckError,
+    PrecheckError,
+)
+from npulab.passes.pipeline import PassLike, default_pipeline, resolve
+from npulab.passes.result import Result, Snapshot, Step
+
+_UNCHANGED = Verdict("equivalent", "the graph is unchanged")
 
 
 def optimize(
     graph: Graph,
-    passes: Sequence[Pass] | None = None,
+    passes: Iterable[PassLike] | PassLike | None = None,
     check: bool = True,
     to: str = "graph",
     chip: Any = "910b2",
     shapes: Shapes | None = None,
+    *,
+    engines: Sequence[Engine] = (),
+    strict: bool = False,
+    special_values: bool = False,
+    inputs: Inputs | None = None,
+    ranges: Ranges | None = None,
+    seed: int = 0,
+    budget: float | None = None,
+    progress: Callable[[str, int, int], None] | None = None,
 ) -> Result:
-    if passes is None:
-        passes = schedule([engine for engine in ENGINES if LEVELS.index(engine.level) <= LEVELS.index(to)])
-    steps: list[Step] = []
-    for each in passes:
-        context, start = Context(chip, shapes), time.perf_counter()
-        each.precheck(graph, context)
-        after = each.run(graph, context)
-        verify(after, verified=graph)
-        each.postcheck(after, context)
-        verdict = compare(graph, after, shapes=shapes) if check and after is not graph else None
-        if verdict and verdict.status == "different":
-            raise EquivalenceError(each.name, f"changed the results: {verdict}", graph, steps)
-        steps.append(Step(each.name, graph, after, verdict, None, tuple(context.notes), time.perf_counter() - start))
-        graph = after
-    return Result(graph, tuple(steps))
+    """Run passes on a graph, and check each against the graph before it.
+
+    Without `passes` the built-in engines, and your `engines`, lower the graph `to` a level. A pass that changes
+    results raises EquivalenceError. One whose check is inconclusive is rolled back, or with `strict` raises
+    InconclusiveError. The checker's options are those of `check`; `budget` is for each pass. `progress` is called
+    before each pass with its name, its number from 0, and the count.
+    """
+    if not isinstance(graph, Graph):
+        verify(graph)
+    if to not in LEVELS:
+        raise InputError(f"the level must be one of {', '.join(LEVELS)}, not {to!r}")
+    settings = Settings(shapes, inputs, ranges, seed, budget)
+    settings.validate(graph)
+    chosen = resolve("default" if passes is None else passes, lambda: default_pipeline(graph, to, engines))
+    if to != "graph":
+        input_shapes(graph, shapes)
+    run = _Run(Snapshot(graph, load_chip(chip), shapes), Checker(settings) if check else None, strict, special_values)
+    for number, each in enumerate(chosen):
+        if progress:
+            progress(each.name, number, len(chosen))
+        run.apply(each)
+    return run.finish()
+
+
+class _Run:
+    def __init__(self, start: Snapshot, checker: Checker | None, strict: bool, special_values: bool) -> None:
+        self.start = self.current = start
+        self.checker, self.strict, self.special_values = checker, strict, special_values
+        self.steps: list[Step] = []
+
+    def apply(self, each: Pass) -> None:
+        began, before = time.perf_counter(), self.current.graph
+        context = Context(self.current.chip, self.current.shapes)
+        with self._blaming(each, PrecheckError, "refuses its input"):
+            each.precheck(before, context)
+        verify(before)  # after the precheck, whose own account of a broken graph is the more exact
+        with self._blaming(each, PassError, "failed"):
+            after = each.run(before, context)
+        with self._blaming(each, PostcheckError, "gave a bad graph"):
+            if not isinstance(after, Graph):
+                raise GraphError(f"it returned {type(after).__name__}, not a graph")
+            verify(after, verified=before)
+            if edge := lost_control_edge(before, after):
+                raise GraphError(f"{edge[1]!r} no longer waits for {edge[0]!r}")
+            each.postcheck(after, context)
+        verdict = self._compare(each, before, after)
+        is_kept = verdict is None or verdict.status == "equivalent"
+        start = self.current
+        if is_kept and after is not before:
+            self.current = Snapshot(after, start.chip, start.shapes)
+        seconds, rejected = time.perf_counter() - began, None if is_kept else after
+        self.steps.append(Step(each.name, verdict, tuple(context.notes), seconds, start, self.current, rejected))
+
+    def _compare(self, each: Pass, before: Graph, after: Graph) -> Verdict | None:
+        if self.checker is None or after is before:
+            return self.checker and _UNCHANGED
+        rules = Rules(each.exact, self.special_values and not each.changes_special_values)
+        verdict = self.checker.check(before, after, rules)
+        if verdict.status == "different":
+            self._fail(EquivalenceError, each.name, f"changed the results: {_summary(verdict)}", verdict, after)
+        if verdict.accuracy_loss >= LARGE_ACCURACY_LOSS and not each.loses_accuracy:
+            reason = f"is {verdict.accuracy_loss:,.0f} times less accurate, and does not declare loses_accuracy"
+            self._fail(EquivalenceError, each.name, reason, verdict, after)
+        if verdict.status == "inconclusive" and self.strict:
+            self._fail(InconclusiveError, each.name, f"could not be checked: {_summary(verdict)}", verdict, after)
+        return verdict
+
+    def finish(self) -> Result:
+        first, last = self.start.graph, self.current.graph
+        verify(first)
+        if self.checker is None or last is first:
+            return Result(tuple(self.steps), self.checker and _UNCHANGED, self.start)
+        verdict = self.checker.compare_ends(first, last)
+        for number, step in enumerate(self.steps if verdict.status == "different" else ()):
+            if step.changed and (verdict := self.checker.compare_ends(first, step.graph)).status == "different":
+                self.steps, self.current = self.steps[:number], step._start
+                reason = f"made a small error that later ops amplify: {_summary(verdict)}"
+                self._fail(EquivalenceError, step.name, reason, verdict, step.graph)
+        return Result(tuple(self.steps), verdict, self.start)
+
+    def _fail(self, kind: type[PassError], name: str, reason: str, verdict: Verdict, rejected: Graph) -> NoReturn:
+        raise kind(name, reason, self._so_far(), verdict, rejected)
+
+    def _so_far(self) -> Result:
+        return Result(tuple(self.steps), None, self.start)
+
+    @contextmanager
+    def _blaming(self, each: Pass, kind: type[PassError], what: str) -> Iterator[None]:
+        try:
+            yield
+        except NpulabError as error:
+            raise kind(each.name, f"{what}: {error}", self._so_far()) from error
+        except Exception as error:  # a user's pass may raise anything
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            cause = f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}: {error}"
+            raise kind(each.name, f"{what}: {cause}", self._so_far()) from error
+
+
+def _summary(verdict: Verdict) -> str:
+    return verdict.reason + (f"; first at {verdict.location}" if verdict.location else "")

@@ -1,7 +1,102 @@
-"""The built-in engines, and the passes that users can name."""
+"""The built-in engines, and how a user's choice of passes becomes a list of them."""
 
-from npulab.passes import device, graph, kernel, tile
+from __future__ import annotations
+
+import difflib
+import importlib
+import os
+import runpy
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from npulab.interp.memory import has_plan
+from npulab.ir import LEVELS, Graph, InputError
+from npulab.ir.files import require_content
+from npulab.passes import device, kernel, tile
+from npulab.passes import graph as graph_level
+from npulab.passes.base import Context, Engine, Pass, schedule
+
+PassLike: TypeAlias = Pass | type[Pass] | Engine | str | Callable[[Graph], Graph]
 
 # Within a stage, engines run in this order.
-ENGINES = (*graph.ENGINES, *device.ENGINES, *kernel.ENGINES, *tile.ENGINES)
-OPTIONAL = (*graph.OPTIONAL, *device.OPTIONAL, *kernel.OPTIONAL, *tile.OPTIONAL)
+ENGINES = (*graph_level.ENGINES, *device.ENGINES, *kernel.ENGINES, *tile.ENGINES)
+_OPTIONAL = (*graph_level.OPTIONAL, *device.OPTIONAL, device.PLAN_MEMORY, *kernel.OPTIONAL, *tile.OPTIONAL)
+
+
+def builtin_passes() -> dict[str, Pass]:
+    """Every pass that can be asked for by name."""
+    return {each.name: each for each in (*_by_level(ENGINES, LEVELS), *_OPTIONAL)}
+
+
+def default_pipeline(graph: Graph, to: str, engines: Sequence[Engine] = ()) -> list[Pass]:
+    """The passes from the graph's own level down to `to`: level by level, and within a level stage by stage."""
+    start, end = LEVELS.index(graph.level), LEVELS.index(to)
+    if end < start:
+        raise InputError(f"the graph is at the {graph.level} level, and cannot go back up to the {to} level")
+    passes = _by_level([*ENGINES, *engines], LEVELS[start + (0 < start < end) : end + 1])
+    if to == "graph":
+        return passes
+    # Every pass may move values, so the plan is made last.
+    return [*([device.DropPlan()] if has_plan(graph) else []), *passes, device.PLAN_MEMORY]
+
+
+def _by_level(engines: Sequence[Engine], levels: Sequence[str]) -> list[Pass]:
+    return [each for level in levels for each in schedule([engine for engine in engines if engine.level == level])]
+
+
+def resolve(choices: Iterable[PassLike] | PassLike, default: Callable[[], list[Pass]]) -> list[Pass]:
+    """Passes, their classes or names, engines, or functions from graph to graph. "default" is the whole pipeline."""
+    passes: list[Pass] = []
+    for choice in choices if isinstance(choices, Iterable) and not isinstance(choices, str) else [choices]:
+        found = _by_name(choice) if isinstance(choice, str) and choice != "default" else choice
+        if found == "default":
+            passes += default()
+        elif isinstance(found, Engine):
+            passes += schedule([found])
+        else:
+            passes.append(as_pass(found))
+    return passes
+
+
+def as_pass(choice: Any) -> Pass:
+    if isinstance(choice, Pass):
+        return choice
+    if isinstance(choice, type) and issubclass(choice, Pass):
+        return choice()
+    if not callable(choice):
+        raise InputError(f"{choice!r} is no pass")
+
+    @dataclass(frozen=True)
+    class FromFunction(Pass):
+        name = getattr(choice, "__name__", type(choice).__name__)
+
+        def run(self, graph: Graph, context: Context) -> Graph:
+            return choice(graph)  # type: ignore[no-any-return]
+
+    return FromFunction()
+
+
+def _by_name(name: str) -> Any:
+    if ":" in name:
+        return load_object(name)
+    known = builtin_passes()
+    if name not in known:
+        close = difflib.get_close_matches(name, known, 1)
+        hint = f"did you mean {close[0]}?" if close else f"use FILE.py:NAME for your own, or one of {', '.join(known)}"
+        raise InputError(f"no pass is named {name!r}; {hint}")
+    return known[name]
+
+
+def load_object(reference: str) -> Any:
+    """What `FILE.py:NAME` or `module:NAME` refers to."""
+    source, _, name = reference.rpartition(":")
+    if is_file := source.lower().endswith(".py"):
+        require_content(source)
+    try:
+        members = runpy.run_path(os.fspath(source)) if is_file else vars(importlib.import_module(source))
+    except Exception as error:  # the user's code may raise anything
+        raise InputError(f"cannot load {source}: {type(error).__name__}: {error}") from error
+    if name not in members:
+        raise InputError(f"{source} has nothing named {name!r}")
+    return members[name]

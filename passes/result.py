@@ -1,31 +1,174 @@
-"""What a pipeline gives back."""
+"""What a pipeline gives back: a step for each pass."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
-from npulab.ir import Graph
+from npulab.equiv import Verdict
+from npulab.equiv.verdict import LARGE_ACCURACY_LOSS
+from npulab.hw_model import Estimate, estimate
+from npulab.ir import Graph, NpulabError, Shapes
+from npulab.ir.text import html_table, printable, spell_bytes, text_table
 
-if TYPE_CHECKING:
-    from npulab.equiv import Verdict
+_HEADER = ("pass", "nodes", "verdict", "largest error", "latency", "peak memory", "time")
+_ALIGN = "lrlrrrr"
+_NOTES_A_STEP = 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """A graph along the pipeline. Its cost is estimated when it is first asked for."""
+
+    graph: Graph
+    chip: Any
+    shapes: Shapes | None
+
+    @cached_property
+    def cost(self) -> Estimate | str:
+        """The estimate, or why there is none."""
+        try:
+            return estimate(self.graph, self.chip, self.shapes)
+        except NpulabError as error:
+            return str(error)
+
+    @property
+    def estimate(self) -> Estimate | None:
+        return None if isinstance(self.cost, str) else self.cost
+
+    def figures(self) -> dict[str, Any]:
+        cost = self.estimate
+        return {
+            "nodes": len(self.graph.nodes),
+            "latency_us": cost.latency_us if cost else None,
+            "peak_bytes": cost.peak_bytes["gm"] if cost else None,
+        }
+
+    def cells(self) -> tuple[str, str]:
+        cost = self.estimate
+        return (f"{cost.latency_us:,.1f} us", spell_bytes(cost.peak_bytes["gm"])) if cost else ("-", "-")
+
+
+@dataclass(frozen=True, repr=False)
 class Step:
-    """One pass. `graph` is what the pipeline went on with."""
+    """One pass. `verdict` is None where checking was off."""
 
     name: str
-    before: Graph
-    graph: Graph
     verdict: Verdict | None
-    estimate: Any
     notes: tuple[str, ...]
     seconds: float
-    rolled_back: bool = False
+    _start: Snapshot
+    _end: Snapshot
+    # What the pass gave, where the check was inconclusive and the pipeline went on without it.
+    rejected: Graph | None = None
+
+    @property
+    def before(self) -> Graph:
+        return self._start.graph
+
+    @property
+    def graph(self) -> Graph:
+        """What the pipeline went on with."""
+        return self._end.graph
+
+    @property
+    def estimate(self) -> Estimate | None:
+        """The cost after the pass, or None where a dimension is unbound."""
+        return self._end.estimate
+
+    @property
+    def changed(self) -> bool:
+        return self.graph is not self.before
+
+    @property
+    def rolled_back(self) -> bool:
+        return self.rejected is not None
+
+    @property
+    def outcome(self) -> str:
+        if self.rolled_back:
+            return "inconclusive, rolled back"
+        return "unchanged" if not self.changed else "not checked" if self.verdict is None else self.verdict.status
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "pass": self.name,
+            "outcome": self.outcome,
+            **self._end.figures(),
+            "verdict": None if self.verdict is None else self.verdict.to_dict(),
+            "notes": list(self.notes),
+            "seconds": self.seconds,
+        }
+
+    def _row(self) -> tuple[object, ...]:
+        error = _spell_error(self.verdict) if self.changed else ""
+        return self.name, len(self.graph.nodes), self.outcome, error, *self._end.cells(), f"{self.seconds:.2f} s"
+
+    def _remarks(self) -> list[str]:
+        remarks = list(self.notes[:_NOTES_A_STEP])
+        if (hidden := len(self.notes) - _NOTES_A_STEP) > 0:
+            remarks.append(f"and {hidden} more notes")
+        if self.verdict is not None and self.rolled_back:
+            remarks.append(self.verdict.reason + (f"; at {self.verdict.location}" if self.verdict.location else ""))
+        if self.verdict is not None and self.verdict.accuracy_loss >= LARGE_ACCURACY_LOSS:
+            remarks.append(f"the result is {self.verdict.accuracy_loss:,.0f} times less accurate")
+        return [f"{self.name}: {remark}" for remark in remarks]
+
+    def __repr__(self) -> str:
+        return printable(
+            f"<Step {self.name}: {len(self.before.nodes)} to {len(self.graph.nodes)} nodes, {self.outcome}>"
+        )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Result:
-    graph: Graph
+    """`verdict` compares the last graph with the first; it is None where checking was off."""
+
     steps: tuple[Step, ...]
+    verdict: Verdict | None
+    _start: Snapshot
+
+    @property
+    def graph(self) -> Graph:
+        return self.steps[-1].graph if self.steps else self.original
+
+    @property
+    def original(self) -> Graph:
+        return self._start.graph
+
+    @property
+    def original_estimate(self) -> Estimate | None:
+        return self._start.estimate
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "original": self._start.figures(),
+            "steps": [step.to_dict() for step in self.steps],
+            "verdict": None if self.verdict is None else self.verdict.to_dict(),
+        }
+
+    def _rows(self) -> list[tuple[object, ...]]:
+        rows = [("(original)", len(self.original.nodes), "", "", *self._start.cells(), ""), *map(Step._row, self.steps)]
+        if self.verdict is not None and self.graph is not self.original:
+            total = f"{sum(step.seconds for step in self.steps):.2f} s"
+            ends = self.verdict.status, _spell_error(self.verdict), *self.steps[-1]._end.cells()
+            rows.append(("(first against last)", len(self.graph.nodes), *ends, total))
+        return rows
+
+    def _remarks(self) -> list[str]:
+        unpriced = [f"no estimate: {self._start.cost}"] if isinstance(self._start.cost, str) else []
+        return unpriced + [remark for step in self.steps for remark in step._remarks()]
+
+    def __str__(self) -> str:
+        return "\n".join([text_table(_HEADER, self._rows(), _ALIGN), *map(printable, self._remarks())])
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        remarks = [(remark,) for remark in self._remarks()]
+        return html_table(_HEADER, self._rows(), _ALIGN) + (html_table(("notes",), remarks) if remarks else "")
+
+
+def _spell_error(verdict: Verdict | None) -> str:
+    return "" if verdict is None else f"{verdict.error:.1e}" if verdict.error else "0"

@@ -1,7 +1,10 @@
 """Options and exit statuses that the subcommands share."""
 
+import json
 import re
-from typing import Annotated
+import sys
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -10,6 +13,7 @@ from npulab.ir import InputError
 DIFFERENT = 1
 BAD_INPUT = 2
 INCONCLUSIVE = 3
+EXIT_STATUS = {"equivalent": 0, "different": DIFFERENT, "inconclusive": INCONCLUSIVE}
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="An .onnx, .onnxtxt or .npug file, or demo:NAME.")]
 ShapeOption = Annotated[
@@ -19,6 +23,14 @@ ShapeOption = Annotated[
 ChipOption = Annotated[str, typer.Option("--chip", help="A built-in chip, or a chip file.")]
 SeedOption = Annotated[int, typer.Option("--seed", min=0, help="The seed of all random inputs.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+InputsOption = Annotated[
+    list[str] | None, typer.Option("--inputs", "-i", metavar="FILE.npz", help="A sample of your own; repeatable.")
+]
+RangeOption = Annotated[
+    list[str] | None, typer.Option("--range", metavar="NAME=LOW:HIGH", help="The values that an input can take.")
+]
+SpecialOption = Annotated[bool, typer.Option("--special-values", help="Count NaN, infinity and the sign of zero.")]
+BudgetOption = Annotated[float | None, typer.Option(metavar="SECONDS", help="Give up a check as inconclusive by then.")]
 
 
 def split_assignment(text: str, option: str, example: str) -> tuple[str, str]:
@@ -40,3 +52,31 @@ def parse_shapes(texts: list[str] | None) -> dict[str, tuple[int, ...]]:
         if shapes.setdefault(name, tuple(map(int, sizes))) != tuple(map(int, sizes)):
             raise InputError(f"--shape gives {name!r} two different shapes")
     return shapes
+
+
+def parse_ranges(texts: list[str] | None) -> dict[str, tuple[float, float]]:
+    """Read `x=0:1` or `x=0..1`. A comma is left out, since it may be a decimal sign."""
+    ranges = {}
+    for text in texts or ():
+        name, rest = split_assignment(text, "--range", "NAME=LOW:HIGH")
+        try:
+            low, high = map(float, re.split(r":|\.\.", rest))
+        except ValueError:
+            raise InputError(f"--range takes two numbers, as in {name}=-1:1, not {text!r}") from None
+        ranges[name] = low, high
+    return ranges
+
+
+def require_writable(path: str | None) -> None:
+    """Refuse a path in a missing folder before the work, not after it."""
+    if path is not None and not (folder := Path(path).expanduser().parent).is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {folder}")
+
+
+def tell(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def print_json(result: Any) -> None:
+    """JSON has no NaN or infinity, so those are written as text."""
+    print(json.dumps(json.loads(json.dumps(result), parse_constant=str), indent=1))

@@ -163,4 +163,4 @@ def define(
 
 def has_trait(node: Node, traits: Trait) -> bool:
     """Whether the node's op has any of the traits. An opaque node has none."""
-    return node.op in OPS and bool(OPS[node.op].traits & traits)
+    return node.op in OPS and bool(OPS[node.op].traits._value_ & traits._value_)

@@ -1,0 +1,54 @@
+"""`npulab check`: do two models compute the same?"""
+
+from typing import Annotated
+
+import typer
+
+from npulab.cli import options
+from npulab.cli.terminal import working
+from npulab.ir.text import printable
+
+
+def command(
+    before: Annotated[str, typer.Argument(metavar="BEFORE", help="The original model.")],
+    after: Annotated[str, typer.Argument(metavar="AFTER", help="The rewritten model.")],
+    shape: options.ShapeOption = None,
+    inputs: options.InputsOption = None,
+    ranges: options.RangeOption = None,
+    special_values: options.SpecialOption = False,
+    exact: Annotated[bool, typer.Option("--exact", help="Allow no rounding differences.")] = False,
+    budget: options.BudgetOption = None,
+    counterexample: Annotated[str | None, typer.Option(metavar="FILE.npz", help="Save the failing inputs.")] = None,
+    reduce: Annotated[str | None, typer.Option(metavar="FOLDER", help="Save a failing pair, cut down.")] = None,
+    seed: options.SeedOption = 0,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Test whether two models compute the same. No tolerance is needed."""
+    import warnings
+
+    from npulab.files import load
+    from npulab.ir.npz import load_arrays
+
+    shapes, limits = options.parse_shapes(shape), options.parse_ranges(ranges)
+    options.require_writable(counterexample)
+    graphs, samples = (load(before), load(after)), [load_arrays(path) for path in inputs or ()]
+
+    from npulab.equiv import AccuracyWarning, check
+
+    # The printed verdict has the warning.
+    with working("checking"), warnings.catch_warnings(action="ignore", category=AccuracyWarning):
+        verdict = check(*graphs, special_values, shapes, samples, seed, ranges=limits, budget=budget, exact=exact)
+    options.print_json(verdict.to_dict()) if as_json else print(verdict)
+    if verdict.counterexample is not None and counterexample:
+        verdict.save_counterexample(counterexample)
+        options.tell(f"saved the inputs; replay them with: npulab run MODEL --inputs {printable(counterexample)}")
+    if verdict.counterexample is not None and reduce:
+        from npulab.fuzz.bug_report import reduce as cut_down
+
+        with working("reducing"):
+            small = cut_down(*graphs, verdict)
+        small.save(reduce)
+        options.tell(
+            f"saved a pair of {len(small.before.nodes)} and {len(small.after.nodes)} nodes in {printable(reduce)}"
+        )
+    raise typer.Exit(options.EXIT_STATUS[verdict.status])

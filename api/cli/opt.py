@@ -1,0 +1,114 @@
+"""`npulab opt`: rewrite a model, with every pass checked."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from npulab.cli import options
+from npulab.cli.terminal import working
+from npulab.ir import InputError, NpulabError
+from npulab.ir.text import printable, text_table
+
+if TYPE_CHECKING:
+    from npulab.passes import PassError
+
+
+def _list_passes(wanted: bool) -> None:
+    if wanted:
+        from npulab.passes.pipeline import builtin_passes
+
+        rows = [
+            (name, "yes" if each.exact else "", (each.__doc__ or "").strip().partition("\n")[0])
+            for name, each in builtin_passes().items()
+        ]
+        print(text_table(("pass", "exact", "what it does"), rows))
+        raise typer.Exit
+
+
+def command(
+    model: options.Model,
+    output: Annotated[str | None, typer.Option("--output", "-o", metavar="OUT", help="Where to save it.")] = None,
+    shape: options.ShapeOption = None,
+    to: Annotated[str, typer.Option(metavar="graph|device|kernel|tile", help="The level to lower it to.")] = "graph",
+    passes: Annotated[
+        list[str] | None,
+        typer.Option("--passes", "-p", metavar="A,B", help="Built-in names, FILE.py:NAME, or default."),
+    ] = None,
+    list_passes: Annotated[
+        bool, typer.Option("--list-passes", callback=_list_passes, is_eager=True, help="List the built-in passes.")
+    ] = False,
+    check: Annotated[bool, typer.Option(help="Compare the results before and after each pass.")] = True,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail where a check is inconclusive.")] = False,
+    inputs: options.InputsOption = None,
+    ranges: options.RangeOption = None,
+    special_values: options.SpecialOption = False,
+    budget: options.BudgetOption = None,
+    chip: options.ChipOption = "910b2",
+    seed: options.SeedOption = 0,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Rewrite a model with every pass checked, and print a row for each pass."""
+    from npulab.files import load, save
+    from npulab.ir.npz import load_arrays
+
+    shapes, limits = options.parse_shapes(shape), options.parse_ranges(ranges)
+    options.require_writable(output)
+    if output and Path(output).suffix.lower() != ".npug" and to in ("device", "kernel", "tile"):
+        raise InputError(f"ONNX cannot hold the {to} level; save it as {Path(output).stem}.npug")
+    graph, samples = load(model), [load_arrays(path) for path in inputs or ()]
+    names = [name.strip() for listed in passes or () for name in listed.split(",") if name.strip()]
+
+    from npulab.passes import PassError, optimize
+
+    try:
+        with working("starting") as show:
+            result = optimize(
+                graph,
+                names or None,
+                check,
+                to,
+                chip,
+                shapes,
+                strict=strict,
+                special_values=special_values,
+                inputs=samples,
+                ranges=limits,
+                seed=seed,
+                budget=budget,
+                progress=lambda name, number, count: show(f"{name} ({number + 1} of {count})"),
+            )
+    except PassError as error:
+        raise typer.Exit(_report_failure(error, output, as_json)) from None
+    if output:
+        save(result.graph, output)
+    options.print_json(result.to_dict()) if as_json else print(result)
+
+
+def _report_failure(error: "PassError", output: str | None, as_json: bool) -> int:
+    """Say what happened, and keep the last good graph beside OUT, which itself stays as it was."""
+    from npulab.files import save
+
+    verdict = error.verdict
+    if as_json:
+        failure = {
+            "pass": error.pass_name,
+            "reason": error.reason,
+            "verdict": None if verdict is None else verdict.to_dict(),
+        }
+        options.print_json({**error.result.to_dict(), "failure": failure})
+    elif error.steps or verdict is not None:
+        print(error.result, *([] if verdict is None else ["", verdict]), sep="\n")
+    options.tell(f"npulab: {printable(error)}")
+    if output and (error.steps or verdict is not None):
+        out = Path(output)
+        with suppress(NpulabError):  # the pass's failure is the news, and must keep its exit status
+            save(error.graph, kept := out.with_suffix(f".last-good{out.suffix}"))
+            options.tell(f"the last good graph is in {printable(kept)}")
+            if verdict is not None and verdict.counterexample is not None:
+                verdict.save_counterexample(shown := out.with_suffix(".counterexample.npz"))
+                options.tell(f"inputs that show the difference are in {printable(shown)}")
+    if verdict is None:
+        return options.BAD_INPUT
+    return options.INCONCLUSIVE if verdict.status == "inconclusive" else options.DIFFERENT

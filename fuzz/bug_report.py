@@ -1,0 +1,53 @@
+"""A failing pair, cut down and ready to be saved for a bug report."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from html import escape
+from pathlib import Path
+
+from npulab.equiv import Verdict, check
+from npulab.equiv.reducer import reduce_pair
+from npulab.frontends.onnx import save_binary
+from npulab.ir import Graph, InputError, NpulabError
+from npulab.ir.files import PathLike, replacing
+from npulab.ir.npug import save_npug
+
+
+@dataclass(frozen=True, repr=False)
+class Reduced:
+    before: Graph
+    after: Graph
+    verdict: Verdict
+
+    def save(self, folder: PathLike) -> None:
+        """Write both graphs as .npug and, where ONNX can hold them, as .onnx; the inputs; and a report to paste."""
+        target = Path(folder)
+        try:
+            target.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
+        for name, graph in (("before", self.before), ("after", self.after)):
+            save_npug(graph, target / f"{name}.npug")
+            with suppress(NpulabError):
+                save_binary(graph, target / f"{name}.onnx", None)
+        self.verdict.save_counterexample(target / "counterexample.npz")
+        with replacing(target / "report.txt") as scratch:
+            scratch.write_text(f"{self}\n", encoding="utf-8")
+
+    def __str__(self) -> str:
+        return f"{self.verdict}\n\nbefore: {self.before}\n\nafter: {self.after}"
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return (
+            self.verdict._repr_html_()
+            + f"<pre>{escape(f'before: {self.before}')}\n{escape(f'after: {self.after}')}</pre>"
+        )
+
+
+def reduce(before: Graph, after: Graph, verdict: Verdict | None = None) -> Reduced:
+    """Cut a pair that is different down to a few nodes and small shapes. Without a verdict it is checked first."""
+    return Reduced(*reduce_pair(before, after, check(before, after) if verdict is None else verdict))
