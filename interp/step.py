@@ -24,7 +24,13 @@ _CALLS_A_NODE = 64
 @contextmanager
 def running() -> Iterator[None]:
     """The scope of all interpretation: true 64-bit types, and no warnings about infinities."""
-    with jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False), np.errstate(all="ignore"):
+    with (
+        jax.enable_x64(True),
+        jax.disable_jit(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        np.errstate(all="ignore"),
+    ):
         yield
 
 

@@ -52,7 +52,6 @@ def tracing() -> Iterator[None]:
         jax.default_matmul_precision("highest"),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
-        jax.disable_jit(False),
     ):
         yield
 
