@@ -49,6 +49,9 @@ class Machine:
         scale = max((dtypes.widened(each).itemsize // each.itemsize for each in types), default=1) if wide else 1
         self.memories = Memories(target, cores, wide, scale)
         self.moved_bytes: Counter[str] = Counter()
+        # The op that is running or ran last, and the parts of memory that it wrote.
+        self.node: Node | None = None
+        self.written: list[Array] = []
         self._wide, self._watch = wide, watch
 
     def run(self, operands: Sequence[Array]) -> list[Array]:
@@ -57,12 +60,12 @@ class Machine:
         for raw in self.program.constants:
             self.memories.bind(raw, np.asarray(raw.value.data))
         for beat in schedule(self.program):
-            node, path = beat.step.node, beat.step.path
+            node, path, self.node = beat.step.node, beat.step.path, beat.step.node
             try:
-                written = self._execute(beat)
+                self.written = self._execute(beat)
             except ExecutionError as error:
                 raise ExecutionError(f"{node!r}: {str(error).removeprefix(f'{node!r}: ')}") from None
-            moved = written * beat.step.moved_itemsize if path else 0
+            moved = sum(part.size for part in self.written) * beat.step.moved_itemsize if path else 0
             if path:
                 self.moved_bytes[path] += moved
             if self._watch:
@@ -73,14 +76,13 @@ class Machine:
         spans = spans_of(outputs, Iterations({}, 1), (0,))
         return [self.memories.read(window, each)[0][0, ...] for window, each in zip(outputs, spans)]
 
-    def _execute(self, beat: Beat) -> int:
-        """Gives the number of elements that it wrote."""
+    def _execute(self, beat: Beat) -> list[Array]:
         step, memories, spans = beat.step, self.memories, iter(beat.spans)
         node, target = step.node, step.windows[-1]
         for window in step.windows[: -1 if step.creates else None]:
             memories.check(beat, window.raw)
         if node.attrs.get("in_place"):
-            return 0
+            return []
         sources = [self._read(source, spans) for source in step.sources]
         results, written = self._results(beat, sources), beat.spans[-1]
         if step.creates:
@@ -98,7 +100,7 @@ class Machine:
                     part[row] = self._tensor_op(node.attrs["atomic"], part[row, ...], result[row, ...])
             else:
                 part[...] = result
-        return sum(part.size for part in parts)
+        return parts
 
     def _read(self, source: Window | Array | None, spans: Iterator[tuple[Span, ...]]) -> Any:
         if isinstance(source, Window):
