@@ -5,6 +5,8 @@ from .equiv import Verdict as Verdict
 from .equiv import check as check
 from .files import load as load
 from .files import save as save
+from .frontends.jax import from_flax as from_flax
+from .frontends.jax import from_jax as from_jax
 from .fuzz.bug_report import Reduced as Reduced
 from .fuzz.bug_report import reduce as reduce
 from .hw_model import Chip as Chip
@@ -13,7 +15,7 @@ from .hw_model import FitError as FitError
 from .hw_model import estimate as estimate
 from .hw_model import load_chip as load_chip
 from .interp import run as run
-from .interp.function import to_jax as to_jax
+from .interp import to_jax as to_jax
 from .interp.memory import MemoryFault as MemoryFault
 from .interp.tile_observation import observe_tiles as observe_tiles
 from .ir import ExecutionError as ExecutionError

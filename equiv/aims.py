@@ -167,10 +167,10 @@ def size_bounds(steps: Iterable[Step]) -> list[int]:
     """The integers against which the steps may measure a size, in rising order."""
     found: set[Number] = set()
     for step in steps:
-        for term in step.reads:
+        for term in () if has_trait(step.node, Trait.VIEW) else step.reads:
             if term.data is not None and term.data.size <= _SMALL_CONSTANT and term.data.dtype in dtypes.NUMBERS:
                 found.update(term.data.ravel().tolist())
-            elif term.data is not None and has_trait(step.node, Trait.MOVEMENT):
+            elif term.data is not None and step.node.op in ("Slice", "Gather"):
                 found.update(term.data.shape[:2])
         if step.node.op == "Cast":
             found.update(edges(step.node.attrs["to"]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -13,15 +13,13 @@ from npulab.equiv.judge import Finding, Outcome
 from npulab.equiv.pair import Pair, RejectedError
 from npulab.equiv.probes import ORDINARY, SPECIAL, Domain, Probe, aimed_probes
 from npulab.equiv.regions import Region
-from npulab.equiv.sizes import Sizes, Work, distinct, other_choices, shape_at
+from npulab.equiv.sizes import RUNS_A_TRIAL, Sizes, Work, distinct, other_choices, shape_at
 from npulab.equiv.terms import Side, Term
 from npulab.ir import LimitError, SymDim
 
-# Comparing takes about this many runs' time: two sides, declared and wide, and the comparison itself.
-RUNS_A_TRIAL = 4
 _FEWEST_PROBES = 2
 _FEWEST_SIZES = 2
-_CHEAP = 0.2
+_FOR_LARGE_SIZES = 0.5
 
 
 @dataclass
@@ -71,15 +69,12 @@ def probe_alone(
     return probing
 
 
-def _sizes_within(seconds: float, region: Region, before: Side, base: Sizes, work: Work) -> Iterator[Sizes]:
+def _sizes_within(seconds: float, region: Region, before: Side, base: Sizes, work: Work) -> list[Sizes]:
     shapes = [before.values[term].shape or () for term in region.pair.leaves]
     used = {name for shape in shapes for size in shape if isinstance(size, SymDim) for name in size.symbols}
     names = [name for name in base if name in used]
     bounds = size_bounds(region.pair.old_steps + region.pair.new_steps)
     # Graph inputs try the everyday sizes too, so the rare ones come first here.
     rare = [{**base, name: size} for size in (0, *(bound + 1 for bound in reversed(bounds))) for name in names]
-    for number, sizes in enumerate(distinct([*rare, *other_choices(names, base, bounds)])):
-        cost = RUNS_A_TRIAL * work(sizes)
-        if cost <= seconds or (number < _FEWEST_SIZES + len(rare) and cost <= _CHEAP):
-            seconds -= cost
-            yield sizes
+    choices = list(work.affordable(distinct([*rare, *other_choices(names, base, bounds)]), base, _FOR_LARGE_SIZES))
+    return choices[: max(int(seconds / (RUNS_A_TRIAL * work(base))), _FEWEST_SIZES + len(rare))]

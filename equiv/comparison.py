@@ -13,7 +13,7 @@ from itertools import chain, zip_longest
 
 import numpy as np
 
-from npulab.equiv.alone import RUNS_A_TRIAL, Probing, probe_alone
+from npulab.equiv.alone import Probing, probe_alone
 from npulab.equiv.cache import Sample, ValueCache
 from npulab.equiv.feeding import Case
 from npulab.equiv.judge import CLEAR, PLAIN, VISIBLE, Finding, Outcome, Rules, judge
@@ -25,7 +25,7 @@ from npulab.equiv.probes import ORDINARY, SPECIAL, Domain, Probe, aimed_probes
 from npulab.equiv.reach import reach, spanning, union
 from npulab.equiv.regions import Alignment, Region
 from npulab.equiv.settings import Settings
-from npulab.equiv.sizes import Sizes, Work, spell_sizes
+from npulab.equiv.sizes import RUNS_A_TRIAL, Sizes, Work, spell_sizes
 from npulab.equiv.steer import towards
 from npulab.equiv.stock import Stock
 from npulab.equiv.terms import Side, Term, Terms, cone
@@ -33,7 +33,7 @@ from npulab.equiv.verdict import LARGE_ACCURACY_LOSS, Difference, Location, Verd
 from npulab.ir import InputError, LimitError, bind_symbols
 
 # Shares of work, in the seconds that `Work` reckons.
-_SMALL_GRAPH = 0.004  # up to here a run is so cheap that every probe is tried on the whole graphs
+_SMALL_GRAPH = 0.0045  # up to here a run is so cheap that every probe is tried on the whole graphs
 _FOR_SAMPLES = 0.8
 _FOR_REGIONS = 0.4
 _FOR_A_DOUBT = 4.0
@@ -155,7 +155,7 @@ class Comparison:
         """Other values and other sizes by turns, so that even a short list has both."""
         feeder, sizes = self.stock.feeder, self.stock.small.case.sizes
         probes = list(feeder.distinct(aimed_probes(feeder.slots(sizes) or ())))
-        pairs = [self.whole] if self.is_small else [region.pair for region in self.alignment.regions]
+        pairs = [region.pair for region in self.alignment.regions]
         others = list(self.stock.other_sizes([step for pair in pairs for step in pair.old_steps + pair.new_steps]))
         later = [(ORDINARY, each) for each in others if 0 in each.values()]
         turns = zip_longest(

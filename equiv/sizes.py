@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from npulab.equiv.terms import Step, Term
+from npulab.interp.flat import LARGE
 from npulab.ir import Dim, Trait, Value, dims, has_trait
 
 Sizes: TypeAlias = Mapping[str, int]
@@ -16,7 +17,9 @@ _UNEQUAL = (2, 5, 3, 7, 4, 6)
 _COMMON = (4, 8, 1, 12, 16, 6, 32, 24, 60, 64, 128, 224)
 _RANKS = (2, 1, 3, 4)
 # Rough costs in seconds. They share out the work, and no clock does, so a verdict never depends on the machine.
-_A_STEP, _AN_ELEMENT, _A_PRODUCT = 6e-5, 2e-9, 4e-11
+_A_STEP, _AN_ELEMENT, _A_PRODUCT, _A_COMPILE = 1e-4, 2e-9, 4e-11, 0.04
+# A comparison takes about this many runs' time: two sides, declared and wide.
+RUNS_A_TRIAL = 4
 
 
 def symbols_of(inputs: Sequence[Value]) -> list[str]:
@@ -82,7 +85,7 @@ def other_choices(names: Sequence[str], base: Sizes, bounds: Sequence[int]) -> I
         dict.fromkeys(names, 4),
         *({name: base[name] * factor} for factor in (2, 3) for name in names),
         *({name: bound + 1} for bound in reversed(bounds) for name in names),
-        *({name: size} for size in (*bounds[:8], 2, 3, 70) for name in names),
+        *({name: size} for size in (*bounds[:8], 2, 3, 33) for name in names),
         *({name: bound + 2} for bound in bounds[:4] for name in names),
         dict.fromkeys(names, 2),
         *({name: 0} for name in names),
@@ -109,8 +112,11 @@ class Work:
     def __init__(self, steps: Sequence[Step], values: Mapping[Term, Value]) -> None:
         self._fixed = sum(_A_STEP * (1 + sum(len(g.nodes) for g in step.node.subgraphs.values())) for step in steps)
         self._weights: dict[tuple[Dim, ...], float] = {}
+        self._programs: set[tuple[str, tuple[Dim, ...]]] = set()
         for step in steps:
             shapes = [values.get(term, term.value).shape or () for term in (*step.results[:1], *step.reads[:2])]
+            if not has_trait(step.node, Trait.MOVEMENT | Trait.SHAPE_ONLY | Trait.FILL):
+                self._programs.add((step.node.op, shapes[has_trait(step.node, Trait.REDUCTION)]))
             if has_trait(step.node, Trait.MATMUL | Trait.CONVOLUTION):
                 depth = shapes[1][-1:] if has_trait(step.node, Trait.MATMUL) else shapes[-1][1:]
                 self._add(shapes[0] + depth, _A_PRODUCT)
@@ -126,8 +132,23 @@ class Work:
         self._weights[open_dims] = self._weights.get(open_dims, 0) + weight
 
     def __call__(self, sizes: Sizes) -> float:
-        def at(size: Dim) -> int:
-            fixed = dims.substitute(size, sizes)
-            return abs(fixed) if isinstance(fixed, int) else max(sizes.values(), default=8)
+        return self._fixed + sum(weight * _elements(shape, sizes) for shape, weight in self._weights.items())
 
-        return self._fixed + sum(weight * math.prod(map(at, shape)) for shape, weight in self._weights.items())
+    def first_trial(self, sizes: Sizes) -> float:
+        """A comparison at sizes not seen before, where large tensors need programs of their own."""
+        large = sum(_elements(shape, sizes) >= LARGE for _, shape in self._programs)
+        return RUNS_A_TRIAL * self(sizes) + _A_COMPILE * large
+
+    def affordable(self, choices: Iterable[Sizes], base: Sizes, seconds: float) -> Iterator[Sizes]:
+        """Every choice that costs about as much as the base, and of the dearer ones what fits into the seconds."""
+        usual = 2 * self.first_trial(base) + 0.02
+        for sizes in choices:
+            extra = self.first_trial(sizes) - usual
+            if extra <= seconds:
+                seconds -= max(extra, 0)
+                yield sizes
+
+
+def _elements(shape: Sequence[Dim], sizes: Sizes) -> int:
+    fixed = (dims.substitute(size, sizes) for size in shape)
+    return math.prod(abs(size) if isinstance(size, int) else max(sizes.values(), default=8) for size in fixed)

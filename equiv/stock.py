@@ -18,8 +18,8 @@ from npulab.equiv.terms import Side, Step
 from npulab.ir import InputError, ShapeError
 from npulab.ir.inference import with_input_types
 
-# A size that only chases a bound may cost this many seconds a run, or a few times the main size.
-_DEAREST_SIZE = 0.5
+# The seconds of work that may go into sizes far above the usual ones, to get past constant bounds.
+_FOR_LARGE_SIZES = 1.0
 
 
 class Stock:
@@ -68,9 +68,9 @@ class Stock:
 
     def other_sizes(self, changed: Sequence[Step]) -> Iterator[Sizes]:
         assert self.main
-        dearest = max(_DEAREST_SIZE, 2 * self.work(self.main.case.sizes))
         choices = other_choices(self.symbols, self.small.case.sizes, size_bounds(changed))
-        return (sizes for sizes in choices if self.work(sizes) <= dearest and sizes != self.main.case.sizes)
+        fresh = (sizes for sizes in choices if sizes != self.main.case.sizes)
+        return self.work.affordable(fresh, self.small.case.sizes, _FOR_LARGE_SIZES)
 
     def infers_at(self, sizes: Sizes) -> bool:
         """Whether shape inference lets the original through at sizes that are too dear to run."""
