@@ -27,8 +27,9 @@ from npulab.ir import Array, ExecutionError, Graph, Node, ShapeError, Trait, Val
 from npulab.ir.inference import with_input_types
 from npulab.ir.ops.cann import CONCATS, SPLITS, joint_axis
 
-__all__ = ["MemoryFault", "has_plan", "needs_memory_mode", "run_memory"]
+__all__ = ["MemoryFault", "check_plan", "has_plan", "needs_memory_mode", "run_memory"]
 
+Compute = Callable[[Node, Sequence[Array | None], bool], Sequence[Array]]
 Observer = Callable[[Node, Sequence[Array | None], Sequence[Array]], None]
 
 
@@ -57,7 +58,7 @@ def run_memory(
     """
     if offsets is not None and any(map(is_no_task, graph.nodes)):
         graph = _fixed_to(graph, inputs)
-    machine = _Machine(graph, find_offsets(graph, offsets), wide, strict)
+    machine = _Machine(graph, find_offsets(graph, offsets), _computed, wide, strict)
 
     def run_body(body: Graph, inputs: Mapping[str, Array], *, wide: bool = False) -> dict[str, Array]:
         if not needs_memory_mode(body):
@@ -78,6 +79,42 @@ def run_memory(
         BODY_RUNNER.reset(token)
 
 
+def _computed(node: Node, operands: Sequence[Array | None], wide: bool) -> Sequence[Array]:
+    try:
+        return run_node(node, operands, wide)
+    except ExecutionError as error:
+        # A fault in a body comes back as a plain error of the node that holds it.
+        if isinstance(error.__context__, MemoryFault):
+            raise MemoryFault(str(error), node, error.__context__.buffers) from None
+        raise
+
+
+def check_plan(graph: Graph) -> None:
+    """Raise MemoryFault for what addresses show. No kernel runs, so it reaches opaque nodes and every branch."""
+    if not needs_memory_mode(graph):
+        return
+    machine = _Machine(graph, find_offsets(graph, {}), _stand_ins, wide=False, strict=True)
+    for value in graph.inputs:
+        machine.write(value, _zeros(value))
+    for node in graph.nodes:
+        machine.run(node)
+    for value in graph.outputs:
+        machine.read(value, None)
+
+
+def _stand_ins(node: Node, operands: Sequence[Array | None], wide: bool) -> Sequence[Array]:
+    for body in node.subgraphs.values() if has_trait(node, Trait.CONTROL) else ():
+        try:
+            check_plan(body)
+        except MemoryFault as fault:
+            raise MemoryFault(f"{node!r}: {fault}", node, fault.buffers) from None
+    return list(map(_zeros, node.outputs))
+
+
+def _zeros(value: Value) -> Array:
+    return np.broadcast_to(np.zeros((), value.dtype), value.type.static_shape if value.type.is_static else (0,))
+
+
 def _fixed_to(graph: Graph, inputs: Mapping[str, Array]) -> Graph:
     if all(value.type.is_static for value in graph.inputs):
         return graph
@@ -88,8 +125,8 @@ def _fixed_to(graph: Graph, inputs: Mapping[str, Array]) -> Graph:
 
 
 class _Machine:
-    def __init__(self, graph: Graph, offsets: Mapping[str, int], wide: bool, strict: bool) -> None:
-        self.wide, self.strict = wide, strict
+    def __init__(self, graph: Graph, offsets: Mapping[str, int], compute: Compute, wide: bool, strict: bool) -> None:
+        self.compute, self.wide, self.strict = compute, wide, strict
         self.spans = {name: Span(start, start + graph.values[name].type.nbytes) for name, start in offsets.items()}
         self.array = ByteArray(self.spans.values(), {graph.values[name].dtype for name in offsets}, wide)
         # When each value was complete: a later write to its bytes destroys it.
@@ -117,13 +154,7 @@ class _Machine:
     def run(self, node: Node) -> tuple[list[Array | None], Sequence[Array]]:
         needs_bytes = not has_trait(node, Trait.SHAPE_ONLY)
         operands = [None if value is None else self.read(value, node, needs_bytes) for value in node.inputs]
-        try:
-            results: Sequence[Array] = run_node(node, operands, self.wide)
-        except ExecutionError as error:
-            # A fault in a body comes back as a plain error of the node that holds it.
-            if isinstance(error.__context__, MemoryFault):
-                raise MemoryFault(str(error), node, error.__context__.buffers) from None
-            raise
+        results = self.compute(node, operands, self.wide)
         if is_no_task(node) or has_trait(node, Trait.VIEW):
             results = self._alias(node, results)
         else:

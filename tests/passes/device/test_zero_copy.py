@@ -7,7 +7,7 @@ from device_graphs import DEVICE_PASSES, apply, assert_same_results, count, feed
 
 import npulab
 from npulab import hw_model
-from npulab.interp.memory import MemoryFault, has_plan
+from npulab.interp.memory import MemoryFault, check_plan, has_plan
 from npulab.ir import GraphBuilder, GraphError, NpulabError
 from npulab.ir.marks import NO_TASK
 from npulab.passes import Stage
@@ -15,8 +15,10 @@ from npulab.passes import graph as graph_passes
 from npulab.passes.base import schedule
 from npulab.passes.device import (
     LOCAL_ENGINE,
+    ChooseLayouts,
     CopyConflicts,
     DropPlan,
+    FixShapes,
     MarkPhonyOps,
     PlanMemory,
     ZeroCopy,
@@ -83,6 +85,9 @@ def test_subgraphs_are_marked_planned_and_run_in_place(flag):
     unchecked = apply(branching(1), MarkPhonyOps(check_legality=False), PlanMemory(), shapes={"x": (2, 8)}).graph
     with pytest.raises(MemoryFault, match=r"'join'.*axis 1"):
         npulab.run(unchecked, feeds, "memory")
+    check_plan(result)
+    with pytest.raises(MemoryFault, match=r"'join'.*axis 1"):
+        check_plan(unchecked)
 
 
 @pytest.mark.parametrize(
@@ -296,4 +301,20 @@ def test_a_damaged_plan_gives_a_fault_or_the_right_numbers(seed):
                 assert_same_results(graph, damaged)
             except MemoryFault:
                 faults += 1
+                with pytest.raises(MemoryFault):
+                    check_plan(damaged)
+            else:
+                check_plan(damaged)
     assert 20 < faults < 80
+
+
+def test_groups_of_opaque_nodes_are_planned_and_checked_by_address():
+    def lowered(axis):
+        b = GraphBuilder()
+        pieces = [b.output_of(b.add_node(name, "Mystery", shape=(2, 8))) for name in "ab"]
+        graph = b.build(b.op("PhonyConcat", *pieces, axis=axis))
+        return apply(graph, FixShapes(), ChooseLayouts(), MarkPhonyOps(check_legality=False), PlanMemory()).graph
+
+    check_plan(lowered(0))
+    with pytest.raises(MemoryFault, match="axis 1"):
+        check_plan(lowered(1))
