@@ -11,6 +11,7 @@ from typing import final
 
 from npulab.equiv.cache import ValueCache
 from npulab.equiv.comparison import Comparison, OutOfTimeError
+from npulab.equiv.inside_tiles import located_in_tiles
 from npulab.equiv.judge import Rules
 from npulab.equiv.pair import Pair
 from npulab.equiv.settings import Inputs, Ranges, Settings
@@ -113,13 +114,13 @@ class Checker:
             if mismatch:
                 return replace(verdict, notes=(*verdict.notes, str(mismatch)))
             if verdict.status != "different" and needs_memory_mode(after):
-                verdict = _in_memory(comparison, before, after) or verdict
+                verdict = _in_memory(comparison, before, after, verdict)
             if verdict.status == "equivalent":
                 comparison.hand_on_values()
             if verdict.status == "equivalent" and end_to_end and any(node.op == FUSED for node in after.nodes):
                 ends = self.compare_ends(before, after)
                 return verdict if ends.status == "equivalent" else ends
-            return replace(verdict, location=_in_kernels(verdict.location, after))
+            return located_in_tiles(replace(verdict, location=_in_kernels(verdict.location, after)), before, after)
 
     def core(self, before: Graph, after: Graph, rules: Rules) -> tuple[Pair, Arrays] | None:
         """The narrowest part that differs on the user's first sample, with the values of its leaves."""
@@ -164,7 +165,7 @@ def _in_kernels(location: Location | None, after: Graph) -> Location | None:
     return location
 
 
-def _in_memory(comparison: Comparison, before: Graph, after: Graph) -> Verdict | None:
+def _in_memory(comparison: Comparison, before: Graph, after: Graph, so_far: Verdict) -> Verdict:
     """Offsets and aliases mean nothing to step mode, so a graph that has them runs in its planned memory too."""
     sample = comparison.stock.main
     if sample is None or opaque_nodes(after):
@@ -172,7 +173,7 @@ def _in_memory(comparison: Comparison, before: Graph, after: Graph) -> Verdict |
     feeds = comparison.before.named(sample.case.feeds)
     fault = _memory_fault(after, feeds)
     if fault is None:
-        return None
+        return so_far
     if needs_memory_mode(before) and (earlier := _memory_fault(before, feeds)):
         return Verdict("inconclusive", f"the first graph's own memory plan is faulty: {earlier}")
     difference = Difference("memory", str(fault))

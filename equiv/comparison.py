@@ -107,7 +107,7 @@ class Comparison:
                 self._judge_whole(self.stock.main, replace(self.rules, amplified_only=True))
         if self.best and self._is_shown:
             return self._different(self.best)
-        return self._inconclusive(doubts) or self._equivalent()
+        return self._without_counterexample(doubts)
 
     def compare_ends(self) -> Verdict:
         """The one unmerged comparison that ends a pipeline, whose passes have each been checked."""
@@ -370,7 +370,7 @@ class Comparison:
     def _location(self, sample: Sample) -> Location | None:
         return core[1] if (core := self.core(sample)) else None
 
-    def _inconclusive(self, doubts: list[Doubt]) -> Verdict | None:
+    def _without_counterexample(self, doubts: list[Doubt]) -> Verdict:
         if doubts:
             doubt = doubts[0]
             location = locate(self.alignment, doubt.region, doubt.region.pair, doubt.finding)
@@ -389,7 +389,7 @@ class Comparison:
             blind = [self.after.values[each.end].name for each in self.alignment.regions if each.pair not in seen]
         if blind:
             return Verdict("inconclusive", f"{blind[0]} was NaN, or lost in noise, on every input tried")
-        return None
+        return self._equivalent()
 
     def _equivalent(self) -> Verdict:
         sizes = {spell_sizes(sample.case.sizes) for sample in self.tried}
