@@ -20,6 +20,7 @@ from npulab.ir.loop_nest import (
     View,
 )
 
+_ADDRESS_BYTES = 8
 _VERIFIED: WeakKeyDictionary[Graph, object] = WeakKeyDictionary()
 
 
@@ -53,6 +54,9 @@ def verify_node(nest: LoopNest, node: Node) -> None:
     if node.op == OUTPUT:
         for store in node.operands:
             _require_inside(nest.body.producers[store.name], node.output)
+        if not nest.sole_dense_store(node):
+            written = sum(store.type.size for store in node.operands)
+            check_tensor_bytes(_ADDRESS_BYTES * max(written, node.output.type.size), f"addressing {node!r}")
         return
     _verify_view(nest, node.output, schedule)
     if node.op == LOAD:
@@ -112,7 +116,8 @@ def _verify_view(nest: LoopNest, value: Value, schedule: Schedule) -> None:
         if not 1 <= repeat <= size:
             raise ShapeError(f"its output repeats {repeat} times along {axis!r}, which has size {size}")
     low, high = view.reach
-    check_tensor_bytes(max(view.size, high - low) * value.dtype.itemsize, f"the kernel tensor {value.name!r}")
+    width = value.dtype.itemsize if view.is_nested else _ADDRESS_BYTES
+    check_tensor_bytes(max(view.size * width, high - low), f"the kernel tensor {value.name!r}")
 
 
 def _require_inside(mover: Node, buffer: Value) -> None:

@@ -54,8 +54,8 @@ def _fusible(graph: Graph) -> Iterator[Node]:
     for node in graph.nodes:
         if node.op in FORMULAS and node.output.name not in known and not node.marks.get(NO_TASK):
             data = [value for index, value in enumerate(node.inputs) if value and index not in OPS[node.op].static]
-            suits_layouts = has_trait(node, Trait.ELEMENTWISE) or not uses_layouts(node)
-            if suits_layouts and all(map(_is_addressable, (*data, *node.outputs))):
+            keeps_layout = has_trait(node, Trait.ELEMENTWISE) or node.op == "BatchNormalization"
+            if (keeps_layout or not uses_layouts(node)) and all(map(_is_addressable, (*data, *node.outputs))):
                 yield node
 
 

@@ -1,13 +1,16 @@
 """Fusion, against onnxruntime on the graph as it was."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnxruntime
 import pytest
+import real_models
 
 import npulab
-from npulab.files import save
+from npulab.files import load, save
 from npulab.hw_model import estimate
-from npulab.ir import GraphBuilder, ShapeError, verify
+from npulab.ir import GraphBuilder, ShapeError, specialize, verify
 from npulab.ir.loop_nest import FUSED, REDUCTIONS, LoopNest
 from npulab.ir.marks import NO_TASK
 from npulab.ir.unfuse import unfused
@@ -199,6 +202,26 @@ def test_elementwise_ops_fuse_in_a_blocked_layout(format):
         np.testing.assert_allclose(*npulab.run(graph, {"x": x}).values(), np.exp(x + 1), 1e-6)
 
 
+def test_a_batch_norm_fuses_in_a_blocked_layout():
+    b = GraphBuilder(level="device")
+    blocked = b.op("TransData", b.input("x", "float32", (2, 5, 3, 3), "NCHW"), dst_format="NC1HWC0")
+    normed = b.op("BatchNormalization", blocked, *[weights(5)] * 4, epsilon=0)
+    after = fused(b.build(b.op("TransData", b.op("Relu", normed), dst_format="NCHW")))
+    x, w = inputs_for(after)["x"], weights(5)[:, None, None]
+    assert ops(after) == "TransData Fused TransData"
+    np.testing.assert_allclose(*npulab.run(after, {"x": x}).values(), np.maximum((x - w) * w**0.5 + w, 0), 1e-5, 1e-6)
+
+
+def test_a_group_that_does_not_pay_is_cut(monkeypatch):
+    def dear_when_long(node, chip):
+        return [SimpleNamespace(latency_us=100 if node.op == FUSED and len(node.attrs["body"].nodes) > 5 else 1)]
+
+    monkeypatch.setattr(fuse, "price_node", dear_when_long)
+    b = GraphBuilder()
+    x = b.input("x", "float32", (64,))
+    assert ops(fused(b.build(b.op("Neg", b.op("Exp", b.op("Tanh", b.op("Relu", x))))))) == "Fused Fused"
+
+
 def test_a_float16_norm_still_computes_in_float32():
     b = GraphBuilder()
     before = b.build(b.op("LayerNormalization", b.input("x", "float16", (4, 64)), np.ones(64, "float16")))
@@ -229,3 +252,24 @@ def test_a_long_chain_is_cut_into_kernels_of_bounded_size():
     for _ in range(100):
         x = b.op("Tanh", x)
     assert len(fused(b.build(x), max_nodes=10).nodes) == 10
+
+
+@pytest.mark.parametrize(("demo", "shape"), [("mlp", (3, 64)), ("cnn", (1, 3, 32, 32)), ("transformer", (1, 32, 64))])
+def test_the_whole_pipeline_on_the_demos(demo, shape, tmp_path):
+    before = load(f"demo:{demo}")
+    shapes = {before.inputs[0].name: shape}
+    result = npulab.optimize(before, to="kernel", shapes=shapes)
+    assert all(step.verdict is None or step.verdict.status == "equivalent" for step in result.steps)
+    assert result.graph.level == "kernel" and FUSED in [node.op for node in result.graph.nodes]
+    for mode in ("step", "memory"):
+        assert_agrees_with_onnxruntime(specialize(before, shapes), result.graph, tmp_path, mode, 1e-4)
+
+
+@pytest.mark.models
+def test_minilm_is_matmuls_gathers_and_kernels():
+    path, feeds = real_models.path("minilm"), real_models.feeds("minilm", 2, 16)
+    result = npulab.optimize(load(path), to="kernel", shapes=real_models.shapes("minilm", 2, 16))
+    assert all(step.verdict is None or step.verdict.status == "equivalent" for step in result.steps)
+    assert {kernel.op for kernel in estimate(result.graph).kernels} <= {"MatMul", "Gemm", "Gather", FUSED}
+    (expected,) = onnxruntime.InferenceSession(path).run(None, feeds)
+    np.testing.assert_allclose(*npulab.run(result.graph, feeds).values(), expected, atol=1e-4)
