@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from npulab.hw_model import Chip, FitError, load_chip, price_node
 from npulab.hw_model.sizes import is_view, known_values
 from npulab.ir import LEVELS, OPS, Graph, Node, Trait, Value, dtypes, has_trait, specialize
-from npulab.ir.inference import map_values
 from npulab.ir.layout import has_layout, uses_layouts
 from npulab.ir.loop_nest import LoopNest
-from npulab.ir.marks import NO_TASK, OFFSET
+from npulab.ir.marks import NO_TASK
 from npulab.passes.base import Context, Pass
+from npulab.passes.device.drop_plan import without_plan
 from npulab.passes.kernel.formulas import FORMULAS
 from npulab.passes.kernel.legality import unsupported_dtypes
 from npulab.passes.kernel.lowering import fused_node, narrow_values, share_loops
@@ -38,14 +38,7 @@ class FuseKernels(Pass):
         level = max(graph.level, "kernel", key=LEVELS.index)
         if tuple(nodes) == graph.nodes:
             return graph if level == graph.level else replace(graph, level=level)
-        # Fusion changes which tensors are live together, so an earlier memory plan no longer holds.
-        return map_values(replace(source, nodes=tuple(nodes), level=level), _unplanned)
-
-
-def _unplanned(value: Value) -> Value:
-    if OFFSET not in value.marks:
-        return value
-    return replace(value, marks={name: item for name, item in value.marks.items() if name != OFFSET})
+        return without_plan(replace(source, nodes=tuple(nodes), level=level))
 
 
 def _fusible(graph: Graph) -> Iterator[Node]:

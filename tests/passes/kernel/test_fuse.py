@@ -16,6 +16,7 @@ from npulab.ir.marks import NO_TASK
 from npulab.ir.unfuse import unfused
 from npulab.passes import Context
 from npulab.passes.base import schedule
+from npulab.passes.device import PlanMemory
 from npulab.passes.kernel import ENGINES, FuseKernels, fuse, hardware_faults
 
 
@@ -261,8 +262,9 @@ def test_the_whole_pipeline_on_the_demos(demo, shape, tmp_path):
     result = npulab.optimize(before, to="kernel", shapes=shapes)
     assert all(step.verdict is None or step.verdict.status == "equivalent" for step in result.steps)
     assert result.graph.level == "kernel" and FUSED in [node.op for node in result.graph.nodes]
+    planned = PlanMemory().run(result.graph, Context())
     for mode in ("step", "memory"):
-        assert_agrees_with_onnxruntime(specialize(before, shapes), result.graph, tmp_path, mode, 1e-4)
+        assert_agrees_with_onnxruntime(specialize(before, shapes), planned, tmp_path, mode, 1e-4)
 
 
 @pytest.mark.models
