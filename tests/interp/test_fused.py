@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import npulab
-from npulab.files import load, save
 from npulab.ir import ExecutionError, GraphBuilder
 from npulab.ir.kernel_builder import KernelBuilder
 from npulab.ir.loop_nest import ELEMENTWISE, View
@@ -141,6 +140,6 @@ def test_a_kernel_among_tensor_ops_survives_a_file(mode, tmp_path):
     k.output(k.store(k.op("Maximum", k.op("Mul", rows, gains), -np.inf)))
     b = GraphBuilder(level="kernel")
     x = b.input("x", "float32", (2, 2))
-    save(b.build(y=k.call(b, b.op("MatMul", x, numbers(2, 3)), numbers(3))), tmp_path / "k.npug")
-    got = run(load(tmp_path / "k.npug"), {"x": numbers(2, 2)}, mode)["y"]
+    npulab.save(b.build(y=k.call(b, b.op("MatMul", x, numbers(2, 3)), numbers(3))), tmp_path / "k.npug")
+    got = run(npulab.load(tmp_path / "k.npug"), {"x": numbers(2, 2)}, mode)["y"]
     np.testing.assert_allclose(got, numbers(2, 2) @ numbers(2, 3) * numbers(3), 1e-5)

@@ -8,7 +8,6 @@ import pytest
 import real_models
 
 import npulab
-from npulab.files import load, save
 from npulab.hw_model import estimate
 from npulab.ir import GraphBuilder, ShapeError, specialize, verify
 from npulab.ir.loop_nest import FUSED, REDUCTIONS, LoopNest
@@ -16,7 +15,6 @@ from npulab.ir.marks import NO_TASK
 from npulab.ir.unfuse import unfused
 from npulab.passes import Context
 from npulab.passes.base import schedule
-from npulab.passes.device import PlanMemory
 from npulab.passes.kernel import ENGINES, FuseKernels, fuse, hardware_faults
 
 
@@ -36,7 +34,7 @@ def inputs_for(graph):
 
 
 def assert_agrees_with_onnxruntime(before, after, folder, mode="step", tolerance=2e-5):
-    save(before, folder / "before.onnx")
+    npulab.save(before, folder / "before.onnx")
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
@@ -257,20 +255,19 @@ def test_a_long_chain_is_cut_into_kernels_of_bounded_size():
 
 @pytest.mark.parametrize(("demo", "shape"), [("mlp", (3, 64)), ("cnn", (1, 3, 32, 32)), ("transformer", (1, 32, 64))])
 def test_the_whole_pipeline_on_the_demos(demo, shape, tmp_path):
-    before = load(f"demo:{demo}")
+    before = npulab.load(f"demo:{demo}")
     shapes = {before.inputs[0].name: shape}
     result = npulab.optimize(before, to="kernel", shapes=shapes)
     assert all(step.verdict is None or step.verdict.status == "equivalent" for step in result.steps)
     assert result.graph.level == "kernel" and FUSED in [node.op for node in result.graph.nodes]
-    planned = PlanMemory().run(result.graph, Context())
     for mode in ("step", "memory"):
-        assert_agrees_with_onnxruntime(specialize(before, shapes), planned, tmp_path, mode, 1e-4)
+        assert_agrees_with_onnxruntime(specialize(before, shapes), result.graph, tmp_path, mode, 1e-4)
 
 
 @pytest.mark.models
 def test_minilm_is_matmuls_gathers_and_kernels():
     path, feeds = real_models.path("minilm"), real_models.feeds("minilm", 2, 16)
-    result = npulab.optimize(load(path), to="kernel", shapes=real_models.shapes("minilm", 2, 16))
+    result = npulab.optimize(npulab.load(path), to="kernel", shapes=real_models.shapes("minilm", 2, 16))
     assert all(step.verdict is None or step.verdict.status == "equivalent" for step in result.steps)
     assert {kernel.op for kernel in estimate(result.graph).kernels} <= {"MatMul", "Gemm", "Gather", FUSED}
     (expected,) = onnxruntime.InferenceSession(path).run(None, feeds)

@@ -8,7 +8,7 @@ import pytest
 import npulab
 from npulab.ir.kernel_builder import KernelBuilder
 from npulab.ir.loop_nest import LoopNest, Schedule, View
-from npulab.passes import Context
+from npulab.passes import Context, PrecheckError
 from npulab.passes.kernel import (
     BroadcastConstToStore,
     CheckLegality,
@@ -143,6 +143,7 @@ def test_a_root_differs_on_special_values_and_the_pass_says_so():
     assert PowSubstitution.changes_special_values and not PowSubstitution.exact
     x = np.full((2, 3), -np.inf, "float32")
     assert np.isposinf(first_output(before, x=x)).all() and np.isnan(first_output(after, x=x)).all()
+    assert npulab.check(before, after, special_values=True).status == "different"
 
 
 def test_scalar_to_1d():
@@ -234,7 +235,7 @@ def test_a_partial_reduction_needs_none():
 def test_what_hardware_refuses(wrong, message):
     k, x = started()
     wrong(k, x)
-    with pytest.raises(npulab.NpulabError, match=f"'mine'.*'bad'.*{message}"):
+    with pytest.raises(PrecheckError, match=f"'mine'.*'bad'.*{message}"):
         npulab.optimize(finished(k, x), [CheckLegality()])
 
 
