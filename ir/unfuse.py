@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ from npulab.ir.ops import OPS
 def unfused(graph: Graph) -> Graph:
     """A verified graph with the same results and no kernel.Fused node, for comparing and not for pricing.
 
-    What comes from a kernel's node is named "NODE in KERNEL", with a suffix where that takes several ops.
+    What comes from a kernel's node is named "NODE in KERNEL". Where that takes several ops, NODE gets a suffix.
     """
     if not any(node.op == FUSED for node in graph.nodes):
         return graph
@@ -47,7 +48,7 @@ def unfused(graph: Graph) -> Graph:
 class _Speller:
     def __init__(self, emitter: Emitter, kernel: Node) -> None:
         self.emitter, self.kernel, self.nest = emitter, kernel, LoopNest.of(kernel)
-        self.name = kernel.name
+        self.inner = "data"  # the name of the node that is being spelled
 
     def spell(self) -> None:
         operands = [
@@ -55,7 +56,7 @@ class _Speller:
         ]
         env = {data.name: operand for data, operand in zip(self.nest.body.inputs, operands)}
         for node in self.nest.body.nodes:
-            self.name = f"{node.name} in {self.kernel.name}"
+            self.inner = node.name
             env[node.output.name] = self._tensor(node, [env[value.name] for value in node.operands])
         for index, (inner, outer) in enumerate(zip(self.nest.body.outputs, self.kernel.outputs)):
             op, attrs = "Identity", {}
@@ -69,12 +70,19 @@ class _Speller:
         """The value under the format of the result's origin, which says which of its axes a layout cuts."""
         if not has_layout(outer.type) or value.type.format == outer.type.origin_format:
             return value
-        name = self.emitter.node_names.fresh(self.name)
+        name = self.emitter.node_names.fresh(self._name("Identity"))
         named = Value(self.emitter.value_names.fresh(name), replace(value.type, format=outer.type.origin_format))
         return self.emitter.append(Node(name, "Identity", (value,), (named,))).output
 
+    def _name(self, op: str) -> str:
+        """The node's own name goes to its first op that does more than reshape."""
+        own = [] if op in ("Reshape", "Identity") else [self.inner]
+        stems = chain(own, (f"{self.inner}/{op.lower()}{number or ''}" for number in count()))
+        names = (f"{stem} in {self.kernel.name}" for stem in stems)
+        return next(name for name in names if name not in self.emitter.node_names.taken)
+
     def _op(self, op: str, *inputs: Any, **attrs: Any) -> Value:
-        return self.emitter.add(op, inputs, attrs, name=self.name).output
+        return self.emitter.add(op, inputs, attrs, name=self._name(op)).output
 
     def _reshaped(self, x: Value, shape: Sequence[int]) -> Value:
         return x if x.shape == tuple(shape) else self._op("Reshape", x, np.array(shape, np.int64))
@@ -89,7 +97,7 @@ class _Speller:
     def _tensor(self, node: Node, inputs: list[Value]) -> Value:
         dtype = node.output.dtype
         if node.op == SCALAR:
-            return self.emitter.constant(node.attrs["value"], dtype, name=self.name)
+            return self.emitter.constant(node.attrs["value"], dtype, name=self._name("Constant"))
         if node.op == OUTPUT:
             return self._output(node, inputs)
         view = self.nest.view(node.output)
@@ -119,7 +127,7 @@ class _Speller:
     def _output(self, node: Node, pieces: list[Value]) -> Value:
         tensor = node.output.type
         if view := self.nest.sole_dense_store(node):
-            self.name = f"{self.nest.body.producers[node.operands[0].name].name} in {self.kernel.name}"
+            self.inner = self.nest.body.producers[node.operands[0].name].name
             return self._reshaped(self._transposed(pieces[0], view.order), tensor.static_shape)
         flat = [self._reshaped(piece, [piece.type.size]) for piece in pieces]
         writers = last_writers(self.nest.stored_addresses(node), tensor.size)

@@ -41,7 +41,8 @@ def caught(graph, each):
     if verdict.difference.kind != "error":
         got = npulab.run(error.value.rejected, verdict.counterexample)
         assert not all(np.allclose(a, b, 1e-5, 0, equal_nan=True) for a, b in zip(got.values(), expected.values()))
-    return verdict.location.node
+    node, inner = verdict.location.node, verdict.location.inner
+    return f"{inner} in {node}" if inner else node
 
 
 def stored(k, **tensors):
@@ -168,7 +169,7 @@ def test_06_a_load_that_feeds_a_concat_is_shifted_with_the_op_behind_it():
         return LowerTo(k.build())
 
     passes(graph, scheduled(0))
-    assert caught(graph, scheduled(4)).endswith("in joined")
+    assert caught(graph, scheduled(4)) == "right/piece in joined"
 
 
 @dataclass(frozen=True)
