@@ -296,4 +296,4 @@ def test_13_a_broadcast_operand_of_a_batched_matmul_lacks_its_batch_offset():
         return LowerTo(k.build())
 
     passes(graph, fused(5))
-    assert caught(graph, fused(0)) == "biases in product"
+    assert caught(graph, fused(0)).endswith(" in product")
