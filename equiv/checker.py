@@ -27,9 +27,9 @@ from npulab.equiv.stock import Stock
 from npulab.equiv.terms import Arrays, Side, Terms
 from npulab.equiv.verdict import LARGE_ACCURACY_LOSS, Difference, Location, Verdict
 from npulab.interp import running
-from npulab.interp.memory import MemoryFault, needs_memory_mode, run_memory
+from npulab.interp.memory import MemoryFault, check_plan, needs_memory_mode, run_memory
 from npulab.interp.step import require_kernels
-from npulab.ir import Array, Graph, InputError, Shapes, verify
+from npulab.ir import Array, Graph, InputError, Shapes, Trait, has_trait, verify
 from npulab.ir.loop_nest import FUSED
 from npulab.ir.unfuse import unfused
 
@@ -168,7 +168,7 @@ def _in_kernels(location: Location | None, after: Graph) -> Location | None:
 def _in_memory(comparison: Comparison, before: Graph, after: Graph, so_far: Verdict) -> Verdict:
     """Offsets and aliases mean nothing to step mode, so a graph that has them runs in its planned memory too."""
     sample = comparison.stock.main
-    if sample is None or opaque_nodes(after):
+    if sample is None:
         return Verdict("inconclusive", "the second graph's memory plan could not be run")
     feeds = comparison.before.named(sample.case.feeds)
     fault = _memory_fault(after, feeds)
@@ -184,7 +184,10 @@ def _in_memory(comparison: Comparison, before: Graph, after: Graph, so_far: Verd
 
 def _memory_fault(graph: Graph, feeds: dict[str, Array]) -> MemoryFault | None:
     try:
-        run_memory(graph, feeds, offsets={})
+        if not opaque_nodes(graph):
+            run_memory(graph, feeds, offsets={})
+        if opaque_nodes(graph) or any(has_trait(node, Trait.CONTROL) for node in graph.nodes):
+            check_plan(graph)  # by addresses, for what a run cannot reach
     except MemoryFault as fault:
         return fault
     return None
