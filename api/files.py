@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from npulab.ir import Graph, InputError, verify
+from npulab.ir import Graph, InputError
 from npulab.ir.files import PathLike
 
 if TYPE_CHECKING:
@@ -52,7 +52,6 @@ def save(graph: Graph, path: PathLike, *, external_data: bool | None = None) -> 
         return save_npug(graph, path)
     from npulab.frontends import onnx
 
-    verify(graph)
     return onnx.save_binary(graph, path, external_data) if suffix == ".onnx" else onnx.save_text(graph, path)
 
 

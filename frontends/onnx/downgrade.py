@@ -9,7 +9,7 @@ import numpy as np
 from npulab.frontends.onnx.draft import Draft, known_numbers
 from npulab.frontends.onnx.schemas import NEWEST
 from npulab.frontends.onnx.upgrade import GRID_MODES, MOVED
-from npulab.ir import OPS, Value, dims, dtypes
+from npulab.ir import OPS, Dim, SymDim, Value, dims, dtypes
 from npulab.ir.ops.cann import joint_axis
 
 Downgrade = Callable[[Draft], None]
@@ -54,6 +54,8 @@ def _move_to_attributes(node: Draft, names: tuple[str, ...]) -> None:
         if numbers:
             node.attrs[name] = numbers[0] if name in ("min", "max", "value", "k") else numbers
         node.inputs[index] = None
+    if node.attrs.get("axes"):
+        node.attrs.pop("noop_with_empty_axes", None)
 
 
 def _count_axes_from_the_front(node: Draft) -> None:
@@ -131,12 +133,39 @@ def _reshape(node: Draft) -> None:
     """Here a 0 always copies the input's size, which is harmless where that is the size meant."""
     shape, old = node.inputs[1], node.x.shape or ()
     if node.attrs["allowzero"] and shape and shape.elements is not None:
-        node.attrs["allowzero"] = int(
-            any(
-                size is None or not (size == -1 or dims.at_least(size, 1) or old[axis : axis + 1] == (size,))
-                for axis, size in enumerate(shape.elements)
-            )
-        )
+        pairs = zip(shape.elements, (*old, *[None] * len(shape.elements)))
+        node.attrs["allowzero"] = int(not all(_copying_is_harmless(size, copied) for size, copied in pairs))
+
+
+def _copying_is_harmless(size: Dim, old: Dim) -> bool:
+    if size is None:
+        return False
+    vanishes_too = isinstance(size, SymDim) and size.is_symbol and dims.substitute(old, {size.text: 0}) == 0
+    return size in (-1, old) or dims.at_least(size, 1) or vanishes_too
+
+
+@_before(29, "Expm1")
+def _expm1(node: Draft) -> None:
+    """As tanh(x/2) * (exp(x) + 1), which keeps the digits near 0. Runtimes are slow to take the newest opset."""
+    x = node.x
+    half = node.helper("Tanh", node.helper("Mul", x, node.constant("half", 0.5, x.dtype)))
+    node.become("Mul", half, node.helper("Add", node.helper("Exp", x), node.constant("one", 1, x.dtype)))
+
+
+@_before(29, "Log1p")
+def _log1p(node: Draft) -> None:
+    """As log(u) * x / (u - 1) with u = 1 + x, where the quotient makes up for the rounding of u."""
+    x, one = node.x, node.constant("one", 1, node.x.dtype)
+    u = node.helper("Add", x, one)
+    rounded = node.helper("Sub", u, one)
+    amends = node.helper("Where", node.helper("Equal", rounded, x), one, node.helper("Div", x, rounded))
+    node.become("Where", node.helper("Equal", u, one), x, node.helper("Mul", node.helper("Log", u), amends))
+
+
+@_before(28, "Mod")
+def _mod(node: Draft) -> None:
+    if node.x.dtype in dtypes.FLOATS and not node.attrs["fmod"]:
+        raise TooOld("the divisor's sign for floats")
 
 
 @_before(15, "Shape")

@@ -20,11 +20,14 @@ from npulab.frontends.onnx.draft import Draft
 from npulab.frontends.onnx.header import HEADER, read_header
 from npulab.frontends.onnx.schemas import NEWEST, OLDEST, Schema, plain, schema_of
 from npulab.frontends.onnx.scope import UNREADABLE, Body, Scope, in_order, subgraphs, walk
-from npulab.frontends.onnx.upgrade import RENAMED, upgrade
+from npulab.frontends.onnx.upgrade import RENAMED, needs_body, upgrade
 from npulab.ir import OPS, Graph, GraphError, InputError, ShapeError, UnsupportedError, Value, dtypes
 from npulab.ir.builder import name_outputs
 from npulab.ir.limits import check_nesting, check_node_count
 from npulab.ir.marks import OPSET
+
+# An unnamed last output still counts for these.
+_COUNTED_OUTPUTS = ("Split", *CONTROL_READERS)
 
 
 def from_onnx(model: ModelProto, path: Path | None = None) -> Graph:
@@ -102,7 +105,9 @@ class Reader:
         self._count += 1
         check_node_count(self._count)
         names = list(node.output)
-        while names and not names[-1]:
+        if node.op_type == "Dropout" and scope.opsets.get("", 0) < 10:
+            del names[1:]  # outside training, the mask of these opsets has no defined value
+        while names and not names[-1] and node.op_type not in _COUNTED_OUTPUTS:
             names.pop()
         wishes = [scope.wish(name) if name else None for name in names]
         name = scope.prefix + node.name if node.name else next(filter(None, wishes), node.op_type)
@@ -139,7 +144,7 @@ class Reader:
         schema = _supported_schema(node, scope.opsets)
         if schema:
             _check_call(schema, draft, attributes)
-        if _is_native(node):
+        if _is_native(node) and not needs_body(draft):
             draft.attrs = {name: self._attribute(attribute) for name, attribute in attributes.items()}
             if draft.op == "Constant":
                 return [_constant(draft)]

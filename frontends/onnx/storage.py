@@ -20,6 +20,7 @@ _LARGEST_MODEL = 2**31 - 2**26
 # Runtimes read shapes and axes while they load the graph, so small tensors stay inside.
 _SMALLEST_EXTERNAL = 1024
 _PAGE = 4096
+_TEXT_ERRORS = (onnx.parser.ParseError, ValueError, IndexError, RuntimeError)
 
 
 def load_binary(path: Path) -> Graph:
@@ -31,11 +32,20 @@ def load_binary(path: Path) -> Graph:
 
 
 def load_text(path: Path) -> Graph:
+    text = read_text(path)
     try:
-        model = onnx.parser.parse_model(read_text(path))
-    except (onnx.parser.ParseError, ValueError, IndexError) as error:
-        raise InputError(f"{path} is not ONNX text: {error}") from None
+        model = onnx.parser.parse_model(text)
+    except _TEXT_ERRORS as error:
+        raise InputError(f"{path} is not ONNX text: {_cause(error)}") from None
     return from_onnx(model, path)
+
+
+def _cause(error: Exception) -> str:
+    """The parser's place and complaint, without the line that it quotes between them."""
+    message = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+    place, *rest = message.strip().splitlines()
+    place = place.removeprefix("[ParseError at position (").removesuffix(")]").replace(":", "")
+    return f"{place}: {rest[-1][:200]}" if rest else place
 
 
 def save_binary(graph: Graph, path: Path, external_data: bool | None = None) -> None:
@@ -65,5 +75,9 @@ def save_binary(graph: Graph, path: Path, external_data: bool | None = None) -> 
 
 def save_text(graph: Graph, path: Path) -> None:
     text = onnx.printer.to_text(to_onnx(graph))
+    try:
+        onnx.parser.parse_model(text)
+    except _TEXT_ERRORS:
+        raise InputError(f"cannot write {path}: ONNX's text form cannot spell this graph's weights; use .onnx") from None
     with replacing(path) as scratch:
         scratch.write_text(text + "\n", encoding="utf-8")

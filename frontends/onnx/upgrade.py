@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import numpy as np
-
 from npulab.frontends.onnx.draft import Draft, known_numbers
 from npulab.frontends.onnx.schemas import NEWEST
 from npulab.ir import UnsupportedError, Value, dtypes
@@ -14,7 +12,7 @@ from npulab.ir.ops.rules import normal_axis
 Upgrade = Callable[[Draft], None]
 
 # Ops that the IR spells as another op.
-RENAMED = {"Upsample": "Resize", "Scatter": "ScatterElements", "Dropout": "Identity", "CastLike": "Cast"}
+RENAMED = {"Upsample": "Resize", "Scatter": "ScatterElements", "CastLike": "Cast"}
 
 _REDUCTIONS = ("Mean", "Prod", "Max", "Min", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")
 # An op, the opset in which some of its attributes became inputs, and their names from input 1 on.
@@ -32,6 +30,11 @@ MOVED: dict[str, tuple[int, tuple[str, ...]]] = {
 GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 
 _UPGRADES: dict[str, tuple[int, Upgrade]] = {}
+
+
+def needs_body(node: Draft) -> bool:
+    """Whether the node asks for more than the IR's op of that name does, so that ONNX's function must stand in."""
+    return node.op == "Gemm" and node.opset >= 29 and any(value and value.rank != 2 for value in node.inputs[:2])
 
 
 def upgrade(node: Draft) -> None:
@@ -92,18 +95,10 @@ def _cast_like(node: Draft) -> None:
     node.become("Cast", node.x, to=like.dtype, **node.attrs)
 
 
-@_always("Dropout")
+@_before(12, "Dropout")
 def _dropout(node: Draft) -> None:
-    training = node.input(2)
-    if training is not None and known_numbers(training) != (False,) and known_numbers(node.input(1)) != (0,):
-        raise UnsupportedError("op Dropout in training mode")
-    x = node.x
-    if len(node.outputs) == 1:
-        return node.become("Identity", x)
-    node.emitter.add("Identity", [x], name=node.name, outputs=node.outputs[:1])
-    kept = np.ones(1, x.dtype if node.opset < 10 else bool)
-    node.become("ConstantOfShape", node.helper("Shape", x), value=kept)
-    node.name, node.outputs = f"{node.name}/mask", node.outputs[1:]
+    """Only training reads the ratio, and these opsets have none."""
+    node.attrs.pop("ratio", None)
 
 
 @_always("Upsample", "Resize")

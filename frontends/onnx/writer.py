@@ -14,12 +14,12 @@ from npulab.frontends.onnx.draft import Draft
 from npulab.frontends.onnx.header import output_shape, write_header
 from npulab.frontends.onnx.schemas import NEWEST, OLDEST, Port, Schema, schema_of
 from npulab.frontends.onnx.tensors import packed_bytes, write_type
-from npulab.ir import OPS, Array, Emitter, Graph, InputError, Node, UnsupportedError, Value, dtypes
+from npulab.ir import OPS, Array, Emitter, Graph, InputError, Node, UnsupportedError, Value, dtypes, verify
 from npulab.ir.builder import Names, name_outputs
 from npulab.ir.marks import OPSET
 
 # For graphs that did not come from ONNX.
-DEFAULT_OPSET = 17
+DEFAULT_OPSET = 18
 # Before this IR version every initializer had to be an input too.
 _OLDEST_IR = 4
 
@@ -34,6 +34,7 @@ def to_onnx(graph: Graph) -> ModelProto:
 
 def outline(graph: Graph) -> tuple[ModelProto, list[Array]]:
     """The model without its initializers' data, and that data in their order."""
+    verify(graph)
     if graph.level != "graph":
         raise InputError(f"only the graph level can be written as ONNX; save a {graph.level} graph as .npug")
     graph = name_outputs(graph, [value.name for value in graph.outputs])
@@ -95,10 +96,9 @@ class _Writer:
             name = self._name(value, names, {})
             # Runtimes want each result made by a node of the subgraph, and once.
             if value.name not in graph.producers or name in given:
-                copy = Value(name=value.name + "/result", type=value.type)
-                identity = Node("", "Identity", (value,), (copy,))
-                name = names[copy.name] = self.names.fresh(copy.name)
-                self._node(identity, Emitter(), proto, names, {})
+                name = self.names.fresh(f"{value.name}/result")
+                names[name] = name
+                self._node(Node("", "Identity", (value,), (Value(name, value.type),)), Emitter(), proto, names, {})
             given.add(name)
             proto.output.append(_info(name, value, None if value.shape is None else [None] * len(value.shape)))
         return proto
@@ -164,6 +164,8 @@ def _spelled(node: Node, opset: int, emitter: Emitter) -> Iterator[_Spelled]:
     _widen_lists(draft, schema)
     _check_ports(draft, node.outputs, schema)
     draft.attrs = dict(_needed_attributes(draft, node, schema))
+    if absent := schema.required - draft.attrs.keys():
+        raise TooOld(f"no {min(absent)}")
     for added in emitter.nodes:
         yield from _spelled(added, opset, emitter)
     yield _Spelled(draft, schema, node.outputs)
