@@ -16,7 +16,7 @@ _FIELDS = ("producer_name", "producer_version", "domain", "model_version", "doc_
 
 def read_header(model: ModelProto, graph: Graph) -> dict[str, Any]:
     return {
-        "fields": {name: item for name in _FIELDS if (item := getattr(model, name))},
+        "fields": {name: item for name in _FIELDS if (item := getattr(model, name)) and not isinstance(item, bytes)},
         "metadata": {entry.key: entry.value for entry in model.metadata_props},
         "symbols": graph.symbols,
         "outputs": {info.name: declared_shape(info) for info in model.graph.output},

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
+from google.protobuf.message import Message
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from npulab.frontends.onnx import functions, tensors
 from npulab.frontends.onnx.control import CONTROL_READERS
@@ -37,6 +38,8 @@ def from_onnx(model: ModelProto, path: Path | None = None) -> Graph:
     if not model.graph.output or not opsets:
         lack = "no graph" if not model.HasField("graph") else "no outputs" if opsets else "no opset"
         raise InputError(f"{source} has {lack}: it is cut short, or not an ONNX model")
+    if not _is_text(model):
+        raise InputError(f"{source} is damaged: it has a name that is not UTF-8")
     reader = Reader(model, path)
     try:
         graph = reader.main_graph(model.graph, opsets)
@@ -46,6 +49,20 @@ def from_onnx(model: ModelProto, path: Path | None = None) -> Graph:
     if reader.missing:
         raise UnsupportedError(reader.missing)
     return replace(graph, marks={OPSET: opsets.get("", OLDEST), HEADER: read_header(model, graph)})
+
+
+def _is_text(message: Message) -> bool:
+    """Protobuf hands over bytes in place of a string that it cannot decode."""
+    if isinstance(message, TensorProto):
+        return isinstance(message.name, str) and all(map(_is_text, message.external_data))
+    for field, item in message.ListFields():
+        if field.type == field.TYPE_MESSAGE and field.name != "value_info":
+            if not (_is_text(item) if isinstance(item, Message) else all(map(_is_text, item))):
+                return False
+        elif field.type == field.TYPE_STRING and field.name != "doc_string":
+            if not isinstance(item, str) and not all(isinstance(part, str) for part in item):
+                return False
+    return True
 
 
 class Reader:

@@ -78,6 +78,8 @@ def save_text(graph: Graph, path: Path) -> None:
     try:
         onnx.parser.parse_model(text)
     except _TEXT_ERRORS:
-        raise InputError(f"cannot write {path}: ONNX's text form cannot spell this graph's weights; use .onnx") from None
+        raise InputError(
+            f"cannot write {path}: ONNX's text form cannot spell this graph's weights; use .onnx"
+        ) from None
     with replacing(path) as scratch:
         scratch.write_text(text + "\n", encoding="utf-8")

@@ -44,7 +44,7 @@ OLD_SPELLINGS = [
     (9, IMAGE + "<float[4] s = {1, 1, 2, 1.5}> { y = Upsample(x, s) }"),
     (9, IMAGE + '<float[4] s = {1, 1, 2, 1.5}> { y = Upsample<mode = "linear">(x, s) }'),
     (10, IMAGE + "<float[4] s = {1, 1, 0.6, 0.7}> { y = Resize(x, s) }"),
-    (10, IMAGE + "<float[4] s = {1, 1, 0.6, 1.7}> { y = Resize(x, s) }", 11),
+    (10, IMAGE + "<float[4] s = {1, 1, 0.6, 1.7}> { y = Resize(x, s) }"),
     (10, IMAGE + '<float[4] s = {1, 1, 0.6, 1.7}> { y = Resize<mode = "linear">(x, s) }'),
     (11, IMAGE + "<float[0] e = {}, int64[4] n = {1, 2, 7, 4}> { y = Resize(x, e, e, n) }"),
     (9, IMAGE + "{ y = AveragePool<kernel_shape = [2, 3], pads = [1, 0, 1, 1]>(x) }"),

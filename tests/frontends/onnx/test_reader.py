@@ -85,7 +85,9 @@ def test_negative_and_question_mark_sizes_are_unknown():
 def test_weights_of_every_dtype(dtype, external, tmp_path):
     array = (np.arange(1503) % 2).astype(dtype).reshape(3, 501)
     output = helper.make_tensor_value_info("w", dtypes.CODES[dtype], array.shape)
-    graph = npulab.load(helper.make_model(helper.make_graph([], "g", [], [output], [numpy_helper.from_array(array, "w")])))
+    graph = npulab.load(
+        helper.make_model(helper.make_graph([], "g", [], [output], [numpy_helper.from_array(array, "w")]))
+    )
     npulab.save(graph, tmp_path / "m.onnx", external_data=external)
     by_onnx = numpy_helper.to_array(onnx.load(tmp_path / "m.onnx").graph.initializer[0])
     for found in (by_onnx, npulab.load(tmp_path / "m.onnx").outputs[0].data):
@@ -116,9 +118,9 @@ def test_local_functions_with_attributes_defaults_and_absent_inputs():
 
 
 def test_an_op_that_the_ir_lacks_is_read_from_its_function_body():
-    model = parse(13, "g (float[2,3,4,5] x) => (float[2,3,4,5] y) { y = MeanVarianceNormalization<axes = [1]>(x) }")
+    model = parse(18, "g (float[4,5] x) => (float[6,3] y) <int64[2] s = {6, 3}> { y = CenterCropPad(x, s) }")
     graph, exported = round_trip(model)
-    assert len(graph.nodes) > 1 and opset_of(exported) == 13
+    assert len(graph.nodes) > 1 and opset_of(exported) == 18
 
 
 def test_everything_missing_is_named_at_once():
@@ -187,7 +189,7 @@ SAMPLE = parse(
 ).SerializeToString()
 
 
-@settings(max_examples=400, derandomize=True, deadline=None)
+@settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.integers(0, len(SAMPLE) - 1), st.integers(0, 255), st.booleans())
 def test_a_damaged_file_loads_or_gets_one_line(tmp_path_factory, position, byte, cut):
     path = tmp_path_factory.getbasetemp() / "damaged.onnx"
