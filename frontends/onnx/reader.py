@@ -57,11 +57,13 @@ def _is_text(message: Message) -> bool:
         return isinstance(message.name, str) and all(map(_is_text, message.external_data))
     for field, item in message.ListFields():
         if field.type == field.TYPE_MESSAGE and field.name != "value_info":
-            if not (_is_text(item) if isinstance(item, Message) else all(map(_is_text, item))):
-                return False
+            sound = _is_text(item) if isinstance(item, Message) else all(map(_is_text, item))
         elif field.type == field.TYPE_STRING and field.name != "doc_string":
-            if not isinstance(item, str) and not all(isinstance(part, str) for part in item):
-                return False
+            sound = isinstance(item, str) or all(isinstance(part, str) for part in item)
+        else:
+            continue
+        if not sound:
+            return False
     return True
 
 

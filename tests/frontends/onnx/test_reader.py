@@ -108,9 +108,10 @@ def test_local_functions_with_attributes_defaults_and_absent_inputs():
       y = local.outer<slope = 0.3>(x, top)
       z = local.outer(x)
     }}
-    {FUNCTION} outer <slope: float = 0.5> (a, most) => (b) {{ t = local.inner<alpha = @slope>(a) b = Clip(t, "", most) }}
+    {FUNCTION} outer <slope: float = 0.5> (a, most) => (b)
+    {{ t = local.inner<alpha: float = @slope>(a) b = Clip(t, "", most) }}
     {FUNCTION} inner <alpha> (a) => (b) {{ b = LeakyRelu<alpha: float = @alpha>(a) }}
-    """.replace("<alpha = @", "<alpha: float = @")
+    """
     graph, _ = round_trip(parse(18, text))
     assert [(node.name, node.attrs.get("alpha")) for node in graph.nodes] == [
         *(("y/t", pytest.approx(0.3)), ("y", None), ("z/t", 0.5), ("z", None))
@@ -130,7 +131,8 @@ def test_everything_missing_is_named_at_once():
       b = Foo(a)
       c = RandomNormalLike(x)
       d = local.f(c)
-      y = If(d) <then_branch = t () => (float[3] r) {{ r = Bar(x) }}, else_branch = e () => (float[3] r) {{ r = Abs(x) }}>
+      y = If(d) <then_branch = t () => (float[3] r) {{ r = Bar(x) }},
+                 else_branch = e () => (float[3] r) {{ r = Abs(x) }}>
     }}
     {FUNCTION} f (a) => (b) {{ b = Baz(a) }}"""
     with pytest.raises(npulab.UnsupportedError) as refusal:

@@ -92,7 +92,7 @@ def test_light_models(path, tmp_path):
     (image,) = graph.inputs
     feeds = {image.name: np.random.default_rng(1).standard_normal(image.shape, np.float32)}
     expected = session(source).run(None, feeds)
-    assert 1 < np.count_nonzero(expected[0] > 1e-6) and expected[0].std() > 0
+    assert np.count_nonzero(expected[0] > 1e-6) > 1 and expected[0].std() > 0
     assert_agree(npulab.run(graph, feeds).values(), expected)
     npulab.save(graph, target)
     onnx.checker.check_model(target)
