@@ -93,7 +93,7 @@ def _broadcast_to(node: Draft) -> None:
     shape = node.input(1)
     sizes = node.attrs["_shape_values"] if shape is None else known_numbers(shape)
     if shape is None or sizes is not None:
-        return node.become("Expand", node.x, node.constant("shape", np.abs(sizes)))
+        return node.become("Expand", node.x, node.constant("shape", [abs(size) for size in sizes or ()]))
     listed = shape if shape.rank == 1 else node.helper("Reshape", shape, node.constant("flat", [-1]))
     node.become("Expand", node.x, node.helper("Abs", as_int64(node, listed)))
 

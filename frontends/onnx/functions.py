@@ -62,7 +62,7 @@ def schema_body(
     """The body for these operands, with the schema's defaults as its own."""
     source = schema.source
     if source.has_function:
-        content = source.get_function_with_opset_version(min(source.function_opset_versions))  # type: ignore[attr-defined]
+        content = source.get_function_with_opset_version(min(source.function_opset_versions))
     else:
         names = [name if value else "" for name, value in zip(node.input, inputs)]
         call = NodeProto(op_type=node.op_type, input=names, output=node.output)
@@ -71,14 +71,14 @@ def schema_body(
             call.attribute[-1].name = name
         types = [write_type(value.dtype, value.shape) if value else TypeProto() for value in inputs]
         try:
-            content = source.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-                min(source.context_dependent_function_opset_versions),  # type: ignore[attr-defined]
+            content = source.get_context_dependent_function_with_opset_version(
+                min(source.context_dependent_function_opset_versions),
                 call.SerializeToString(),
                 [each.SerializeToString() for each in types],
             )
         except Exception as error:  # ONNX's builders raise whatever their C++ threw
             raise ShapeError(" ".join(str(error).split())) from None
-    function = FunctionProto.FromString(content)
+    function: FunctionProto = FunctionProto.FromString(content)
     if not function.node:
         raise ShapeError("ONNX defines no body for these operands and attributes")
     function.attribute_proto.extend(

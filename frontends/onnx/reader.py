@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import Message
+from google.protobuf.message import Message  # type: ignore[import-untyped]
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from npulab.frontends.onnx import functions, tensors
@@ -26,6 +26,7 @@ from npulab.ir import OPS, Graph, GraphError, InputError, ShapeError, Unsupporte
 from npulab.ir.builder import name_outputs
 from npulab.ir.limits import check_nesting, check_node_count
 from npulab.ir.marks import OPSET
+from npulab.ir.text import printable
 
 # An unnamed last output still counts for these.
 _COUNTED_OUTPUTS = ("Split", *CONTROL_READERS)
@@ -47,7 +48,7 @@ def from_onnx(model: ModelProto, path: Path | None = None) -> Graph:
         if not reader.missing:
             raise
     if reader.missing:
-        raise UnsupportedError(reader.missing)
+        raise UnsupportedError(map(printable, reader.missing))
     return replace(graph, marks={OPSET: opsets.get("", OLDEST), HEADER: read_header(model, graph)})
 
 
@@ -130,7 +131,7 @@ class Reader:
             names.pop()
         wishes = [scope.wish(name) if name else None for name in names]
         name = scope.prefix + node.name if node.name else next(filter(None, wishes), node.op_type)
-        label = f"{node.op_type} node {name!r}"
+        label = f"{printable(node.op_type)} node {name!r}"
         inputs = [scope.read(each, label) if each else None for each in node.input]
         draft = Draft(
             name, node.op_type, scope.opsets.get(functions.domain_of(node), 0), inputs, {}, wishes, scope.body
@@ -145,6 +146,7 @@ class Reader:
                 self.missing.update(error.missing)
                 self._survey(node, scope.opsets)
             except ShapeError as error:
+                # An error from inference, or from a body, names its node already.
                 raise error if " node " in str(error) else ShapeError(f"{label}: {error}") from None
         if len(results) < len(names):
             raise ShapeError(f"{label}: it has {len(results)} outputs, not {len(names)}")

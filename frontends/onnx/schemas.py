@@ -15,7 +15,7 @@ NEWEST = defs.onnx_opset_version()
 # Before this opset, broadcasting and training modes followed other rules.
 OLDEST = 7
 
-_DTYPES = {f"tensor({TensorProto.DataType.Name(code).lower()})": dtype for code, dtype in dtypes.BY_CODE.items()}  # type: ignore[arg-type]
+_DTYPES = {f"tensor({TensorProto.DataType.Name(code).lower()})": dtype for code, dtype in dtypes.BY_CODE.items()}
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Port:
 
 @dataclass(frozen=True)
 class Schema:
-    source: defs.OpSchema
+    source: Any  # an OpSchema, whose type stub lacks what concerns functions
     since: int
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -48,7 +48,7 @@ def schema_of(op: str, opset: int, domain: str = "") -> Schema | None:
         source.since_version,
         tuple(map(_port, source.inputs)),
         tuple(map(_port, source.outputs)),
-        {name: int(attribute.type) for name, attribute in source.attributes.items()},
+        {name: attribute.type.value for name, attribute in source.attributes.items()},
         {name: plain(each.default_value) for name, each in source.attributes.items() if each.default_value.type},
         frozenset(name for name, each in source.attributes.items() if each.required),
     )

@@ -6,17 +6,18 @@ from pathlib import Path
 
 import onnx.parser
 import onnx.printer
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import ModelProto, TensorProto
 
 from npulab.frontends.onnx.reader import from_onnx
 from npulab.frontends.onnx.tensors import packed_bytes
 from npulab.frontends.onnx.writer import outline, to_onnx
-from npulab.ir import Graph, InputError
+from npulab.ir import Graph, InputError, LimitError
 from npulab.ir.files import read_bytes, read_text, replacing
 
 # Protobuf ends at 2 GiB, and each tensor needs some bytes beyond its data.
 _LARGEST_MODEL = 2**31 - 2**26
+_LARGEST_TEXT = 2**29
 # Runtimes read shapes and axes while they load the graph, so small tensors stay inside.
 _SMALLEST_EXTERNAL = 1024
 _PAGE = 4096
@@ -74,6 +75,8 @@ def save_binary(graph: Graph, path: Path, external_data: bool | None = None) -> 
 
 
 def save_text(graph: Graph, path: Path) -> None:
+    if sum(value.type.nbytes for value in graph.constants.values()) > _LARGEST_TEXT:
+        raise LimitError(f"cannot write {path}: text holds at most {_LARGEST_TEXT >> 20} MiB of weights; use .onnx")
     text = onnx.printer.to_text(to_onnx(graph))
     try:
         onnx.parser.parse_model(text)

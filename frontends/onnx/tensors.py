@@ -21,7 +21,7 @@ def read_dtype(code: int, owner: str) -> DType:
         return dtypes.BY_CODE[code]
     if code == TensorProto.UNDEFINED:
         raise InputError(f"{owner} has no element type")
-    name = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else code  # type: ignore[arg-type]
+    name = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else code
     raise UnsupportedError(f"element type {name}")
 
 
@@ -47,8 +47,13 @@ def read_input_type(info: ValueInfoProto) -> TensorType:
 
 
 def write_type(dtype: DType, shape: Iterable[Any] | None) -> TypeProto:
-    sizes = None if shape is None else [size if size is None or type(size) is int else str(size) for size in shape]
-    return helper.make_tensor_type_proto(dtypes.CODES[dtype], sizes)
+    return helper.make_tensor_type_proto(dtypes.CODES[dtype], None if shape is None else list(map(_write_dim, shape)))
+
+
+def _write_dim(size: Any) -> int | str | None:
+    if isinstance(size, int):
+        return size if size < 2**63 else None
+    return None if size is None else str(size)
 
 
 def read_tensor(tensor: TensorProto, model_path: Path | None) -> Array:

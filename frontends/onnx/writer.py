@@ -16,6 +16,7 @@ from npulab.frontends.onnx.schemas import NEWEST, OLDEST, Port, Schema, schema_o
 from npulab.frontends.onnx.tensors import packed_bytes, write_type
 from npulab.ir import OPS, Array, Emitter, Graph, InputError, Node, UnsupportedError, Value, dtypes, verify
 from npulab.ir.builder import Names, name_outputs
+from npulab.ir.layout import uses_layouts
 from npulab.ir.marks import OPSET
 
 # For graphs that did not come from ONNX.
@@ -37,6 +38,8 @@ def outline(graph: Graph) -> tuple[ModelProto, list[Array]]:
     verify(graph)
     if graph.level != "graph":
         raise InputError(f"only the graph level can be written as ONNX; save a {graph.level} graph as .npug")
+    if laid_out := next(filter(uses_layouts, graph.walk()), None):
+        raise InputError(f"ONNX has no layouts, but {laid_out!r} uses one; save the graph as .npug")
     graph = name_outputs(graph, [value.name for value in graph.outputs])
     opset = max(graph.marks.get(OPSET, DEFAULT_OPSET), OLDEST)
     while True:
