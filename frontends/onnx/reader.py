@@ -158,7 +158,8 @@ class Reader:
         attributes = {
             each.name: scope.attributes[each.ref_attr_name] if each.ref_attr_name else each
             for each in node.attribute
-            if not each.ref_attr_name or each.ref_attr_name in scope.attributes
+            # Two underscores mark a tool's own notes.
+            if not each.name.startswith("__") and (not each.ref_attr_name or each.ref_attr_name in scope.attributes)
         }
         if function := self.functions.get(functions.key_of(node)):
             return self._call(function, draft, attributes, scope)

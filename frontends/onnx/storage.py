@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from pathlib import Path
 
 import onnx.parser
@@ -33,7 +34,7 @@ def load_binary(path: Path) -> Graph:
 
 
 def load_text(path: Path) -> Graph:
-    text = read_text(path)
+    text = io.StringIO(read_text(path), newline=None).read()
     try:
         model = onnx.parser.parse_model(text)
     except _TEXT_ERRORS as error:

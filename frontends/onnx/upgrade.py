@@ -34,7 +34,11 @@ _UPGRADES: dict[str, tuple[int, Upgrade]] = {}
 
 def needs_body(node: Draft) -> bool:
     """Whether the node asks for more than the IR's op of that name does, so that ONNX's function must stand in."""
-    return node.op == "Gemm" and node.opset >= 29 and any(value and value.rank != 2 for value in node.inputs[:2])
+    return (
+        node.op == "Gemm"
+        and node.opset >= 29
+        and any(value and value.rank not in (None, 2) for value in node.inputs[:2])
+    )
 
 
 def upgrade(node: Draft) -> None:

@@ -41,7 +41,7 @@ def test_every_format_keeps_names_and_results(graph, tmp_path, name):
     assert np.array_equal(npulab.run(again, {"input:0": X})["y"], npulab.run(graph, {"input:0": X})["y"])
 
 
-@pytest.mark.parametrize("content", ["\ufeff" + TEXT, TEXT.replace("\n", "\r\n"), TEXT[:-1]])
+@pytest.mark.parametrize("content", ["\ufeff" + TEXT, TEXT.replace("\n", "\r\n"), TEXT.replace("\n", "\r"), TEXT[:-1]])
 def test_text_as_editors_save_it(content, tmp_path):
     (tmp_path / "m.onnxtxt").write_bytes(content.encode())
     assert npulab.load(tmp_path / "m.onnxtxt").digest == npulab.load(onnx.parser.parse_model(TEXT)).digest

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
-from onnx_oracle import opset_of, parse, round_trip
+from onnx_oracle import opset_of, parse, random_feeds, round_trip
 
 import npulab
 from npulab.frontends.onnx import to_onnx
@@ -122,6 +122,16 @@ def test_an_op_that_the_ir_lacks_is_read_from_its_function_body():
     model = parse(18, "g (float[4,5] x) => (float[6,3] y) <int64[2] s = {6, 3}> { y = CenterCropPad(x, s) }")
     graph, exported = round_trip(model)
     assert len(graph.nodes) > 1 and opset_of(exported) == 18
+
+
+def test_a_body_that_depends_on_its_operands_keeps_symbolic_sizes():
+    text = """g (float[b,s,8] q, float[b,t,4] k, float[b,t,4] v) => (float[b,s,8] y) {
+      y = Attention<q_num_heads = 2, kv_num_heads = 1>(q, k, v)
+    }"""
+    model = parse(23, text)
+    feeds = [random_feeds(npulab.load(model), b=b, s=s, t=t) for b, s, t in ((1, 3, 3), (2, 4, 5))]
+    graph, _ = round_trip(model, *feeds)
+    assert graph.outputs[0].shape == ("b", "s", 8)
 
 
 def test_everything_missing_is_named_at_once():

@@ -72,11 +72,13 @@ def with_random_weights(model):
     """As shipped, each weight is a ConstantOfShape, and the output is a constant."""
     rng = np.random.default_rng(0)
     given = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
-    positive = {name for node in model.graph.node if node.op_type == "BatchNormalization" for name in node.input[1::3]}
+    # Scales below 1 keep the last Softmax from saturating, and variances must be positive.
+    norms = [node for node in model.graph.node if node.op_type == "BatchNormalization"]
+    floors = {node.input[1]: 0.5 for node in norms} | {node.input[4]: 1 for node in norms}
     for node in [node for node in model.graph.node if node.op_type == "ConstantOfShape"]:
         shape, name = given[node.input[0]], node.output[0]
         weight = rng.standard_normal(shape, np.float32) / np.float32(np.sqrt(shape[1:].prod() if len(shape) > 1 else 9))
-        weight = 1 + np.abs(weight) if name in positive else weight
+        weight = floors[name] + np.abs(weight) if name in floors else weight
         model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
         model.graph.node.remove(node)
     model.ir_version = 4
