@@ -4,7 +4,6 @@ import pytest
 from onnx_oracle import parse, round_trip
 
 import npulab
-from npulab.interp.function import to_jax
 from npulab.ir import specialize
 
 MODES = ("step", "jit")
@@ -76,7 +75,7 @@ def test_a_counted_loop_stacks_its_results():
 
 
 def test_a_counted_loop_is_differentiable():
-    function = to_jax(npulab.load(parse(17, COUNTED)))
+    function = npulab.to_jax(npulab.load(parse(17, COUNTED)))
     slope = jax.grad(lambda step: function(np.ones(3, np.float32), step)["y"].sum())(floats(3))
     np.testing.assert_allclose(slope, [0 + 1 + 2 + 3] * 3)
 
