@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
 
 import numpy as np
 
 from npulab.ir import Array
+
+# The effort spent where the first try misses the lower bound by over 1%: a few tenths of a second.
+_GOOD_ENOUGH = 1.01
+_MOST_ROUNDS = 200
+_PLACEMENTS = 40_000
 
 
 def lower_bound(starts: Sequence[int], ends: Sequence[int], sizes: Sequence[int]) -> int:
@@ -19,23 +25,50 @@ def lower_bound(starts: Sequence[int], ends: Sequence[int], sizes: Sequence[int]
     return peak
 
 
-def pack(starts: Sequence[int], ends: Sequence[int], sizes: Sequence[int], rounds: int = 12) -> list[int]:
-    """An offset for each block. The search stops at the lower bound, or after `rounds` tries."""
+def pack(starts: Sequence[int], ends: Sequence[int], sizes: Sequence[int]) -> list[int]:
+    """An offset for each block. The search is the same on every run, and stops at the lower bound."""
     if not len(sizes):
         return []
     start, end, size = (np.array(column, np.int64) for column in (starts, ends, sizes))
     goal = lower_bound(starts, ends, sizes)
-    priority = size.astype(float)
-    best, best_peak = size, np.inf
-    for _ in range(rounds):
-        offsets = _first_fit(np.lexsort((start, -priority)), start, end, size)
-        tops = offsets + size
-        if tops.max() < best_peak:
-            best, best_peak = offsets, tops.max()
-        if best_peak <= goal:
+    best = _first_fit(np.lexsort((start, -size)), start, end, size)
+    rounds = min(_MOST_ROUNDS, _PLACEMENTS // len(size)) if (best + size).max() > _GOOD_ENOUGH * goal else 0
+    for offsets in islice(_attempts(start, end, size, goal), rounds):
+        if (offsets + size).max() < (best + size).max():
+            best = offsets
+        if (best + size).max() <= goal:
             break
-        priority[tops > goal] *= 2.1  # what stuck out is placed earlier next time
     return [int(offset) for offset in best]
+
+
+def _attempts(start: Array, end: Array, size: Array, goal: int) -> Iterator[Array]:
+    """Several orders take turns. In each, the blocks that stuck out go earlier the next time."""
+    random = np.random.default_rng(0)
+    length = (end - start).astype(float)
+    crowding = np.array([size[(start <= time) & (end > time)].sum() for time in start], float)
+    crowding = np.array([crowding[(start >= first) & (start < last)].max(initial=1) for first, last in zip(start, end)])
+    searches = [
+        (_lowest_first, length),
+        (_lowest_first, length * size),
+        (_lowest_first, (crowding / goal) ** 32 * length),
+    ]
+    for place, priority in cycle([*searches, (_first_fit, size.astype(float))]):
+        offsets = place(np.lexsort((start, -priority)), start, end, size)
+        yield offsets
+        tops = offsets + size
+        priority *= 1 + random.random(len(size)) * (tops > (goal + tops.max()) / 2)
+
+
+def _lowest_first(order: Array, start: Array, end: Array, size: Array) -> Array:
+    """Stack from the bottom: always the block that can lie lowest, and among those the first in order."""
+    start, end, size = start[order], end[order], size[order]
+    floor, offsets = np.zeros_like(size), np.empty_like(size)
+    for _ in order:
+        block = floor.argmin()
+        offsets[order[block]] = floor[block]
+        np.maximum(floor, floor[block] + size[block], out=floor, where=(start < end[block]) & (end > start[block]))
+        floor[block] = np.iinfo(np.int64).max
+    return offsets
 
 
 def _first_fit(order: Array, start: Array, end: Array, size: Array) -> Array:
