@@ -190,11 +190,15 @@ def _summary(points: Table) -> dict[str, Any]:
 
 def _accuracy(points: Table) -> tuple[Accuracy, ...]:
     """On the cube each dtype has a rate of its own, and so its own error."""
+
+    def entry(kind: str, dtypes: tuple[str, ...], rows: Table) -> Accuracy:
+        return Accuracy(kind, dtypes, **_summary(rows), shortest_us=min(row["measured_us"] for row in rows))
+
     entries = []
     for (kind,), group in _grouped(points, "kind").items():
         by_dtype = {key[0]: rows for key, rows in _grouped(group, "dtype").items() if len(rows) >= _ENOUGH}
         if kind in ("matmul", "convolution"):
-            entries += [Accuracy(kind, (dtype,), **_summary(rows)) for dtype, rows in by_dtype.items()]
+            entries += [entry(kind, (dtype,), rows) for dtype, rows in by_dtype.items()]
         elif by_dtype:
-            entries.append(Accuracy(kind, tuple(by_dtype), **_summary(group)))
+            entries.append(entry(kind, tuple(by_dtype), group))
     return tuple(entries)

@@ -26,6 +26,7 @@ class Accuracy:
     rows: int
     median: float
     p90: float
+    shortest_us: float = 0.0  # of the kernels that were measured
 
 
 @dataclass(frozen=True, repr=False)

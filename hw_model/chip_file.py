@@ -141,7 +141,7 @@ def _require_known(given: Collection[str], known: Collection[str], what: str) ->
 
 
 def _number(name: str, item: Any) -> float:
-    if isinstance(item, Real) and not isinstance(item, bool) and abs(item) < 2**63:
+    if isinstance(item, Real) and not isinstance(item, bool) and item < 2**63 and not item < -(2**63):
         return float(item)
     match = re.fullmatch(r"\s*(\d+\.?\d*(?:e[+-]?\d{1,2})?)\s*([a-z]*)\s*", item.lower()) if type(item) is str else None
     if match and match[2] in (_UNITS if name.endswith("_bytes") else ("",)):
@@ -179,8 +179,15 @@ def _coefficient(name: str, item: Any) -> float:
 def _accuracy(entries: Any) -> tuple[Accuracy, ...]:
     try:
         return tuple(
-            Accuracy(str(e["kind"]), tuple(map(str, e["dtypes"])), int(e["rows"]), float(e["median"]), float(e["p90"]))
-            for e in entries
+            Accuracy(
+                str(entry["kind"]),
+                tuple(map(str, entry["dtypes"])),
+                int(entry["rows"]),
+                float(entry["median"]),
+                float(entry["p90"]),
+                float(entry.get("shortest_us", 0)),
+            )
+            for entry in entries
         )
     except (KeyError, TypeError, ValueError, OverflowError):
         raise InputError("each [[accuracy]] needs kind, dtypes, rows, median and p90") from None

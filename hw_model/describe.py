@@ -42,16 +42,15 @@ def describe(node: Node) -> Sequence[Launch]:
         return [(replace(each, reads=()), [places[id(value)] for value in each.reads]) for each in _describe(node)]
 
     found = _LAUNCHES.get((key, *(places[id(value)] for value in tensors)), by_place)
-    return [
-        Launch(each.kind, each.work, [tensors[i] for i in read], caveat=each.caveat, part=each.part)
-        for each, read in found
-    ]
+    return [replace(launch, reads=[tensors[place] for place in read]) for launch, read in found]
 
 
 def _describe(node: Node) -> Sequence[Launch]:
-    if node.op not in OPS or not all(value.type.size for value in node.operands[:1]):
+    if node.op not in OPS:
         return describe_vector.unknown(node)
+    traits = OPS[node.op].traits
+    if node.operands and not node.operands[0].type.size and (node.op in BY_OP or Trait.MOVEMENT not in traits):
+        return describe_movement.fill(node)  # as a sum over nothing does
     if node.op in BY_OP:
         return BY_OP[node.op](node)
-    traits = OPS[node.op].traits
     return next((rule for trait, rule in _BY_TRAIT if trait in traits), describe_vector.unknown)(node)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from npulab.hw_model.describe_vector import flat_kernel, unknown
 from npulab.hw_model.launch import Launch, logical, named
 from npulab.hw_model.work import Matmul, Stream, VectorKernel
@@ -27,7 +25,7 @@ def matmul(node: Node) -> list[Launch]:
     left, right = (1, *left) if len(left) == 1 else left, (*right, 1) if len(right) == 1 else right
     m, k = left[-2:][:: -1 if transpose_a else 1]
     n = right[-2 if transpose_b else -1]
-    batch = math.prod(np.broadcast_shapes(left[:-2], right[:-2]))
+    batch = math.prod(logical(node.output)) // (m * n)
     shared_a, shared_b = (batch > 1 and math.prod(shape[:-2]) == 1 for shape in (left, right))
     if shared_b and not transpose_a and not _is_blocked(a):  # the batch is only more rows
         m, batch, shared_b = m * batch, 1, False

@@ -142,7 +142,7 @@ def pooling(node: Node) -> list[Launch]:
 def flat_kernel(reads: Sequence[Value], writes: Sequence[Value], ops: Sequence[str] = ()) -> VectorKernel:
     """One pass over tensors that need not line up. The ops run over the largest."""
     largest = max((*writes, *reads), key=lambda value: (value.type.size, BITS[value.dtype]))
-    count = largest.type.size
+    count = max(largest.type.size, 1)
     loads, stores = (
         tuple(Stream(value.dtype, share=value.type.size / count) for value in values) for values in (reads, writes)
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import string
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -75,7 +76,8 @@ def _narrowed(graph: Graph, precision: Any) -> Graph:
         raise InputError(f"the precision of a graph at the {graph.level} level is fixed")
 
     def narrow(value: Value) -> Value:
-        return replace(value, type=replace(value.type, dtype=dtype)) if value.dtype == FLOAT32 else value
+        kept = replace(value.type, dtype=dtype) if value.dtype == FLOAT32 else value.type
+        return Value(value.name, kept, value.data)  # without its offset, which no longer holds
 
     def convert(node: Node) -> Node:
         if node.op == "Cast" and node.operands[0].dtype == node.output.dtype:
@@ -116,15 +118,27 @@ class _Walk:
         name = prefix + node.name + (launch.part and f"/{launch.part}")
         if name in self.tilings:
             launch = replace(launch, tiling=self.tilings[name])
-        warm = tuple(map(self.l2.part, launch.reads))
+        # A kernel that repeats finds its operands in L2 after its first run.
+        again = (launch.runs - 1) / launch.runs * (sum(launch.work.read_bytes) <= self.l2.size)
+        warm = tuple(max(self.l2.part(value), again) for value in launch.reads)
         cost = _cost(node, launch, self.chip, warm)
         work, dtype = launch.work, main_dtype(launch.work)
         whole = [value for value, size in zip(launch.reads, work.read_bytes) if value and 2 * size > value.type.nbytes]
         fresh = sum(size for value, size in zip(launch.reads, work.read_bytes) if not self.l2.has_seen(value))
         self.l2.use((*whole, *(launch.reads if launch.part else node.outputs)), fresh + work.written_bytes)
         shapes = tuple(value.type.static_shape for value in launch.reads if value)
-        trusted = trust(self.chip, launch.kind, dtype, caveat)
-        return Kernel(name, launch.part or node.op, launch.kind, dtype, shapes, cost, trusted, warm)
+        trusted = trust(self.chip, launch.kind, dtype, cost.latency_us, caveat)
+        return Kernel(
+            name,
+            launch.part.rstrip(string.digits) or node.op,
+            launch.kind,
+            dtype,
+            shapes,
+            cost,
+            trusted,
+            warm,
+            launch.runs,
+        )
 
     def _control(self, node: Node, known: set[str], prefix: str) -> Iterator[Kernel]:
         """A body counts as often as it runs. Of branches that the data choose between, the dearest counts."""

@@ -83,7 +83,7 @@ def fit(samples: Sequence[Sample], prior: Chip) -> tuple[Chip, list[float]]:
     for fold in np.unique(folds):
         others = np.flatnonzero(folds != fold)
         chip = chip_at(solve(pool, others, origin)) if len(others) else prior
-        for row in np.flatnonzero(folds == fold):
+        for row in np.flatnonzero(folds == fold).tolist():
             held_out[row] = predict(samples[row], chip)
     rounded = {name: float(f"{value:.4g}") for name, value in zip(names, np.exp(point))}
     return replace(prior, coefficients=replace(prior.coefficients, **rounded)), held_out

@@ -22,6 +22,7 @@ class Launch:
     tiling: Tiling | None = None  # where the graph has fixed it
     caveat: str = ""  # what had to be guessed
     part: str = ""  # the op of a helper kernel, where a node launches more than its own
+    runs: int = 1
     cost: Callable[[Chip], KernelCost] | None = None  # for a kernel whose loop nest is not one of ours
 
 

@@ -107,6 +107,25 @@ def plan_static(graph: Graph, assumed: frozenset[str], in_place: bool = True) ->
     )
 
 
+def as_recorded(graph: Graph, plan: MemoryPlan) -> MemoryPlan:
+    """The plan with the offsets that a pass recorded in the graph, if it gave every activation one."""
+    names = [name for block in plan.blocks if not block.is_weight for name in block.values]
+    offsets: dict[str, Any] = {name: graph.values[name].marks.get(marks.OFFSET) for name in names}
+    if None in offsets.values() or offsets.items() <= plan.offsets.items():
+        return plan
+    apart = plan_static(graph, plan.assumed, in_place=False)
+    live = [
+        replace(block, offset=min((offsets[name] for name in block.values), default=block.offset))
+        for block in apart.blocks
+        if not block.is_weight
+    ]
+    peak = max(block.offset + block.nbytes for block in live)
+    shift = peak - plan.peak_bytes
+    weights = [replace(block, offset=block.offset + shift) for block in plan.blocks if block.is_weight]
+    offsets |= {name: plan.offsets[name] + shift for block in weights for name in block.values}
+    return replace(plan, offsets=offsets, peak_bytes=peak, blocks=(*live, *weights))
+
+
 def shared_bytes(node: Node) -> Iterator[tuple[Value, Value, int]]:
     """Each (whole, part, offset) that a view or a no-task node demands. A group's axis plays no part, as in CANN."""
     if node.marks.get(marks.OUTPUT_REUSES_INPUT):

@@ -11,7 +11,7 @@ from typing import Any
 
 from npulab.hw_model.chip import BUFFERS, Chip
 from npulab.hw_model.kernel_cost import PIPES, FitError, KernelCost
-from npulab.hw_model.memory import MemoryPlan, plan_static
+from npulab.hw_model.memory import MemoryPlan, as_recorded, plan_static
 from npulab.hw_model.table import Table
 from npulab.hw_model.trust import Trust
 from npulab.hw_model.work import Tiling
@@ -69,7 +69,8 @@ class Estimate:
 
     @cached_property
     def memory(self) -> MemoryPlan:
-        return plan_static(self.graph, self.assumed)
+        """The plan that the graph carries, or else a new one."""
+        return as_recorded(self.graph, plan_static(self.graph, self.assumed))
 
     @cached_property
     def peak_bytes(self) -> dict[str, int]:

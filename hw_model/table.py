@@ -19,7 +19,7 @@ class Table(list[dict[str, Any]]):
     def to_csv(self, path: PathLike) -> None:
         with replacing(path) as scratch, scratch.open("w", encoding="utf-8-sig", newline="") as file:
             columns = self.columns
-            rows = [columns, *([row.get(name) for name in columns] for row in self)]
+            rows: list[list[Any]] = [columns, *([row.get(name) for name in columns] for row in self)]
             csv.writer(file).writerows(map(_inert, row) for row in rows)
 
     def _cells(self) -> tuple[list[str], list[list[str]], str]:

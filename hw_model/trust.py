@@ -9,6 +9,7 @@ from npulab.hw_model.chip import Chip
 from npulab.hw_model.work import Matmul, Work
 from npulab.ir.dtypes import CODES
 
+_NEAR = 0.8
 _NAMES = {dtype: dtype.name for dtype in CODES}  # NumPy is slow to spell them
 
 
@@ -28,8 +29,8 @@ def main_dtype(work: Work) -> str:
     return _NAMES[(work if isinstance(work, Matmul) else (*work.reads, *work.writes)[0]).dtype]
 
 
-@lru_cache(maxsize=1024)
-def trust(chip: Chip, kind: str, dtype: str, caveat: str = "") -> Trust:
+@lru_cache(maxsize=4096)
+def trust(chip: Chip, kind: str, dtype: str, latency_us: float, caveat: str = "") -> Trust:
     if caveat:
         return Trust("guessed", caveat)
     if not chip.fitted_on:
@@ -40,8 +41,10 @@ def trust(chip: Chip, kind: str, dtype: str, caveat: str = "") -> Trust:
         return Trust("extrapolated", f"no {kind} kernel was measured on {chip.fitted_on}")
     if entry is None:
         dtypes = ", ".join(name for entry in same_kind for name in entry.dtypes)
-        return Trust("extrapolated", f"{kind} was measured in {dtypes} only, on {chip.fitted_on}")
+        return Trust("extrapolated", f"measured on {chip.fitted_on} only in {dtypes}")
     if chip.fitted_on != chip.name:
         return Trust("extrapolated", f"the coefficients were fitted on {chip.fitted_on}")
+    if latency_us < _NEAR * entry.shortest_us:
+        return Trust("extrapolated", f"no {kind} kernel under {entry.shortest_us:.0f} us was measured")
     reason = f"median error {entry.median:.0f}%, 90th percentile {entry.p90:.0f}%, on {entry.rows} kernels"
     return Trust("measured", reason, entry.median, entry.p90)

@@ -123,7 +123,7 @@ def _matmul(row: Measurement, inputs: list[Value], output: Value, attrs: dict[st
     shared = [batch > 1 and math.prod(shape[:-2]) == 1 for shape in (a, b)]
     bias = any(value.type.size == n for value in inputs[2:])
     flags = bias, bool(transpose_a), bool(transpose_b), *shared, *blocked
-    return Launch("matmul", Matmul(m, n, k, inputs[0].dtype, batch, output.dtype, *flags), inputs[:2])  # type: ignore[arg-type]
+    return Launch("matmul", Matmul(m, n, k, inputs[0].dtype, batch, output.dtype, *flags), inputs[:2])
 
 
 def _unblocked(shape: tuple[int, ...]) -> tuple[int, ...]:
