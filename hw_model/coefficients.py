@@ -45,8 +45,8 @@ class Coefficients:
     gelu_factor: float = _vector(1.0, 0.1, 20)  # these five: the vendor's kernel against our recipe for it
     mish_factor: float = _vector(1.0, 0.1, 20)
     softmax_factor: float = _vector(1.0, 0.1, 20)
-    rms_norm_factor: float = _vector(1.0, 0.1, 20)
-    centered_norm_factor: float = _vector(1.0, 0.1, 20)
+    row_norm_factor: float = _vector(1.0, 0.1, 20)
+    group_norm_factor: float = _vector(1.0, 0.1, 20)
     int64_factor: float = _vector(4.0, 0.5, 200)  # 64-bit arithmetic is emulated
     reduce_setup_us: float = _vector(2.0, 0.01, 50)
     reduce_row_cycles: float = _vector(20, 0.5, 2000)  # to finish each row of a reduction

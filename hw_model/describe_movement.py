@@ -112,6 +112,15 @@ def gather(node: Node) -> list[Launch]:
     return [Launch("movement", VectorKernel((count,), (rows, index), (whole,), (("Index", index),)), [x, indices])]
 
 
+@describes("Resize")
+def resize(node: Node) -> list[Launch]:
+    """Each axis that changes is picked from, or blended from two or four neighbours."""
+    x = node.operands[0]
+    axes = sum(old != new for old, new in zip(logical(x), logical(node.output)))
+    taps = {"linear": 2, "cubic": 4}.get(node.attrs["mode"], 0)
+    return [Launch("movement", flat_kernel([x], node.outputs, ["Fill", *["Mul", "Add"] * taps * axes]), [x])]
+
+
 @describes("ScatterElements", "ScatterND")
 def scatter(node: Node) -> list[Launch]:
     reads = data_operands(node)

@@ -103,7 +103,7 @@ def reduction(node: Node) -> list[Launch]:
 def normalization(node: Node) -> list[Launch]:
     x, *parameters = data_operands(node)
     shape, attrs = logical(x), node.attrs
-    sweeps, ops = _SWEEPS.get(node.op, 2), node.op if is_known(node.op) else "CenteredNorm"
+    sweeps, ops = _SWEEPS.get(node.op, 2), node.op if is_known(node.op) else "GroupNormalization"
     seen = [logical(value) for value in parameters]
     axes: Collection[int]
     if "axis" in attrs and shape:

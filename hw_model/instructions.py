@@ -43,7 +43,7 @@ _RECIPES = {
     "20 simple, 2 cast": "Sin Cos Tan Asin Acos Atan",
     "simple, special, divide, 2 reduce": "Softmax LogSoftmax",
     "3 simple, reduce": "RMSNormalization LpNormalization Hardmax",
-    "5 simple, 2 reduce": "CenteredNorm",
+    "5 simple, 2 reduce": "LayerNormalization GroupNormalization",
 }
 _BY_OP = {op: recipe for recipe, ops in _RECIPES.items() for op in ops.split()}
 # For an op that has no recipe.
@@ -54,8 +54,9 @@ FACTORS = {
     "Mish": "mish_factor",
     "Softmax": "softmax_factor",
     "LogSoftmax": "softmax_factor",
-    "RMSNormalization": "rms_norm_factor",
-    "CenteredNorm": "centered_norm_factor",
+    "RMSNormalization": "row_norm_factor",
+    "LayerNormalization": "row_norm_factor",
+    "GroupNormalization": "group_norm_factor",
 }
 # A transpose in UB; one whose sides are no multiples of 16; and the two kinds of run that transposes leave.
 TRANSPOSE, RAGGED_TRANSPOSE, SHORT_RUN, ROW_MOVE = TRANSPOSING = "Transpose", "RaggedTranspose", "ShortRun", "RowMove"

@@ -27,7 +27,7 @@ _RENAMED = {
 }  # fmt: skip
 _MATMULS = ("MatMul", "BatchMatMul", "QuantMatMul", "QuantBatchMatmul")
 _COPIES = ("Copy", "TensorMove", "Slice", "StridedSlice", "Concat", "Split", "SplitV", "Pack")
-_FILLS = ("ZerosLike", "OnesLike", "Fill", "BroadcastTo")
+_FILLS = ("ZerosLike", "OnesLike", "Fill", "Range", "BroadcastTo")
 
 
 def launch_of(row: Measurement) -> Launch:
