@@ -48,7 +48,7 @@ def schema_of(op: str, opset: int, domain: str = "") -> Schema | None:
         source.since_version,
         tuple(map(_port, source.inputs)),
         tuple(map(_port, source.outputs)),
-        {name: attribute.type.value for name, attribute in source.attributes.items()},
+        {name: int(attribute.type) for name, attribute in source.attributes.items()},  # type: ignore[call-overload]
         {name: plain(each.default_value) for name, each in source.attributes.items() if each.default_value.type},
         frozenset(name for name, each in source.attributes.items() if each.required),
     )

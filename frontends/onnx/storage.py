@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx.parser
 import onnx.printer
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
 from npulab.frontends.onnx.reader import from_onnx
