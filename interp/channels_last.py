@@ -56,7 +56,8 @@ def _conv(call: Call, x: Tensor, w: Tensor, bias: Tensor = None) -> tuple[Tensor
     elif w.shape[-2] == 1 and w.shape[-1] == call["group"] and math.prod(w.shape[:-2]) <= 4 * _MOST_TAPS:
         # XLA's own depthwise convolution is many times slower than this sum.
         x = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *((*ends, 0) for ends in padding(sizes, window)), (0, 0, 0)])
-        y = sum(_tap(x, dict(enumerate(zip(window, tap), 1))) * w[tap][0] for tap in np.ndindex(w.shape[:-2]))
+        terms = [_tap(x, dict(enumerate(zip(window, tap), 1))) * w[tap][0] for tap in np.ndindex(w.shape[:-2])]
+        y = reduce(jnp.add, terms)
     else:
         last, spatial = x.ndim - 1, range(1, x.ndim - 1)
         axes = lax.ConvDimensionNumbers((0, last, *spatial), (last, last - 1, *range(last - 1)), (0, last, *spatial))

@@ -84,8 +84,18 @@ def conv_integer(call: Call, x: Tensor, w: Tensor, x_zero_point: Tensor = None, 
 
 
 @kernel("QLinearConv")
-def quantized_conv(call: Call, x: Tensor, x_scale: Tensor, x_zero_point: Tensor, w: Tensor, *rest: Tensor) -> Tensor:
-    w_scale, w_zero_point, y_scale, y_zero_point, bias = (*rest, None)[:5]
+def quantized_conv(
+    call: Call,
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero_point: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    w_zero_point: Tensor,
+    y_scale: Tensor,
+    y_zero_point: Tensor,
+    bias: Tensor = None,
+) -> Tensor:
     sums = _biased(conv_integer(call, x, w, x_zero_point, w_zero_point), bias)
     scale = x_scale.reshape(()) * _per_channel(w_scale, x.ndim) / y_scale.reshape(())
     limits = dtypes.info(call.dtype)

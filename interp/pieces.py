@@ -79,7 +79,7 @@ def _window_sum(equation: Any) -> Function:
     if set(params["base_dilation"]) != {1} or math.prod(shape + params["window_dimensions"]) > 16 * LARGE:
         return _alone(equation)
     fields = zip(params["window_dimensions"], params["window_strides"], params["window_dilation"])
-    window = [Slide(*field, *ends, size) for field, ends, size in zip(fields, params["padding"], shape)]
+    window = [Slide._make((*field, *ends, size)) for field, ends, size in zip(fields, params["padding"], shape)]
     return lambda x: in_rows(_row_sums, None, patches(x, window).T, np.zeros((), x.dtype), x.dtype).reshape(shape)
 
 
@@ -193,7 +193,8 @@ class _Recipe:
 
         def read(atoms: Sequence[Any]) -> Iterator[int]:
             for atom in atoms:
-                yield self._slot(np.asarray(atom.val, atom.aval.dtype)) if isinstance(atom, Literal) else env[atom]
+                dtype = atom.aval.dtype
+                yield self._slot(np.asarray(atom.val, dtype)) if isinstance(atom, Literal) else env[atom]
 
         for equation in closed.jaxpr.eqns:
             reads = list(read(equation.invars))
@@ -206,7 +207,7 @@ class _Recipe:
         return list(read(closed.jaxpr.outvars))
 
     def __call__(self, *operands: Array | None) -> tuple[Array, ...]:
-        slots = [operand for operand in operands if operand is not None]
+        slots: list[Any] = [operand for operand in operands if operand is not None]
         slots += self.slots[len(slots) :]
         for function, reads, write in self.steps:
             slots[write] = np.asarray(function(*[slots[read] for read in reads]))

@@ -12,7 +12,7 @@ from jax import lax
 
 from npulab.interp.kernel import Call, Tensor, kernel, namespace
 from npulab.interp.windows import padding, patches
-from npulab.ir import Array, DType, ExecutionError, dtypes
+from npulab.ir import Array, DType, ExecutionError, UnsupportedError, dtypes
 from npulab.ir.ops.conv import Slide, slides
 
 
@@ -54,7 +54,14 @@ def _counts(sizes: Sequence[int], window: Sequence[Slide], with_pads: bool) -> A
 
 def averaged(call: Call, sums: Tensor, sizes: Sequence[int], trailing: int = 0) -> Tensor:
     """Each window's sum over its count, where `trailing` axes follow the spatial ones."""
-    counts = _counts(sizes, pool_window(call, sizes), bool(call.attrs.get("count_include_pad")))
+    window, with_pads = pool_window(call, sizes), bool(call.attrs.get("count_include_pad"))
+    counts = _counts(sizes, window, with_pads)
+    # Without dilations PyTorch and onnxruntime settle what an overhanging window counts. With them, ONNX's tests
+    # count the overhang and onnxruntime does not, so either answer would be wrong for someone.
+    if with_pads and any(s.dilation > 1 for s in window) and (counts != math.prod(s.kernel for s in window)).any():
+        raise UnsupportedError(
+            "a dilated AveragePool with count_include_pad whose ceil_mode adds an overhanging window"
+        )
     return sums / counts.astype(sums.dtype).reshape(counts.shape + (1,) * trailing)
 
 

@@ -49,7 +49,7 @@ def _weights(tree: Any, name: Callable[[Sequence[Any]], str]) -> tuple[Callable[
 
     def rebuild(arrays: Sequence[Any]) -> Any:
         remaining = iter(arrays)
-        return structure.unflatten(next(remaining) if is_array(leaf) else leaf for _, leaf in found)
+        return jax.tree.unflatten(structure, [next(remaining) if is_array(leaf) else leaf for _, leaf in found])
 
     weights = [(name(path), leaf) for path, leaf in found if is_array(leaf)]
     if abstract := [name for name, leaf in weights if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer)]:

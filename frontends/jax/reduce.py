@@ -57,7 +57,7 @@ def _pool(t: Translator, equation: Equation, x: View) -> View:
     if set(params["base_dilation"]) - {1} or x.dtype not in dtypes.REALS:
         raise UnsupportedError(f"JAX primitive {name} on integers or with base dilation")
     fields = zip(params["window_dimensions"], params["window_strides"], params["window_dilation"], params["padding"])
-    window = [Slide(*map(int, (*sizes, *ends)), size=None) for *sizes, ends in fields]
+    window = [Slide._make(map(int, (*sizes, *ends, size))) for (*sizes, ends), size in zip(fields, shape_of(equation))]
     still = [axis for axis in x.order if (window[axis][:2], window[axis][3:5]) == ((1, 1), (0, 0))]
     if len(still) == x.rank:
         return x

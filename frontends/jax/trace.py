@@ -52,7 +52,7 @@ def trace(
 
     def flat(held: list[Any], arrays: list[Any]) -> Any:
         given = dict(zip(inputs, arrays))
-        positional, named = tree.unflatten(given.get(at, leaf) for at, leaf in enumerate(leaves))
+        positional, named = jax.tree.unflatten(tree, [given.get(at, leaf) for at, leaf in enumerate(leaves)])
         return call(held, *positional, **named)
 
     try:

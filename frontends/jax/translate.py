@@ -63,7 +63,7 @@ class Translator(Writer):
         return self.inputs[-1]
 
     def held(self, array: Any, aval: Any, weight: str | None = None) -> View | None:
-        return type_of(aval) and View.of(self.constant(array, aval.dtype, weight))
+        return View.of(self.constant(array, aval.dtype, weight)) if type_of(aval) else None
 
     def run(self, closed: Any, arguments: Operands) -> list[View | None]:
         """The results of a jaxpr. Equations that they do not need are left out."""
@@ -104,7 +104,7 @@ class Translator(Writer):
         except ShapeError as error:
             self.missing.add(f"JAX primitive {name} ({error})")
         # Go on with stand-ins, so that all that is missing is named at once.
-        return [each and View.of(self._stand_in(each)) for each in types]
+        return [View.of(self._stand_in(each)) if each else None for each in types]
 
     def _stand_in(self, wanted: TensorType) -> Value:
         return self.op("ConstantOfShape", np.array(wanted.shape, np.int64), value=np.zeros(1, wanted.dtype))

@@ -72,7 +72,8 @@ def test_pools(seed):
     _, x, attrs = draw(seed)
     attrs["ceil_mode"] = int(seed % 2 and "pads" in attrs)
     agree("MaxPool", [x.round()], outputs=1 + seed % 2, storage_order=seed // 3 % 2, **attrs)
-    agree("AveragePool", [x], count_include_pad=seed // 2 % 2, **attrs)
+    agree("AveragePool", [x], **attrs)
+    agree("AveragePool", [x], count_include_pad=1, **{key: attrs[key] for key in attrs.keys() - {"dilations"}})
     agree("LpPool", [x], p=1 + seed % 3, **attrs)
 
 
@@ -88,6 +89,13 @@ def test_pools(seed):
 )
 def test_wide_windows(op, attrs):
     agree(op, [draw(0)[1]], **attrs)
+
+
+def test_an_average_on_which_onnx_and_onnxruntime_disagree_is_refused():
+    x = np.ones((1, 1, 6), np.float32)
+    graph = build("AveragePool", [x], kernel_shape=[2], strides=[2], dilations=[2], ceil_mode=1, count_include_pad=1)
+    with pytest.raises(npulab.UnsupportedError, match="overhanging"):
+        npulab.run(graph, {"0": x})
 
 
 def test_unpooling_inverts_pooling():
