@@ -9,7 +9,7 @@ from tile_graphs import SMALL, feeds_for, load, ops, product, started, store
 import npulab
 from npulab.hw_model import estimate
 from npulab.interp.tile_observation import observe_tiles
-from npulab.passes import Context
+from npulab.passes import Context, PrecheckError
 from npulab.passes.tile import CommonOperationEliminate, TileBuilder, TileKernels, TileOpError, UnrollTiles
 
 PASS = CommonOperationEliminate()
@@ -200,7 +200,7 @@ def test_the_precheck_gives_a_code_and_names_the_op(op, inputs, offset, code):
     with pytest.raises(TileOpError, match=f"{code}: {op} node 'suspect'") as caught:
         PASS.precheck(graph, Context())
     assert (caught.value.code, caught.value.node) == (code, "suspect")
-    with pytest.raises(npulab.NpulabError, match=f"{code}: {op} node 'suspect'"):
+    with pytest.raises(PrecheckError, match=f"{code}: {op} node 'suspect'"):
         npulab.optimize(graph, [PASS])
 
 
