@@ -43,7 +43,10 @@ def error(path, optimized):
         for value in graph.inputs
     }
     feeds = {name: array.astype(graph.values[name].dtype) for name, array in feeds.items()}
-    results = [onnxruntime.InferenceSession(each).run(None, feeds) for each in (path, optimized.SerializeToString())]
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # or it fuses both alike
+    models = path, optimized.SerializeToString()
+    results = [onnxruntime.InferenceSession(model, options).run(None, feeds) for model in models]
     return max(np.abs(a - b).max() / np.abs(a).max() for a, b in zip(*results))
 
 
