@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from npulab.files import load
+import npulab
 from npulab.frontends.onnx import to_onnx
 from npulab.ir import OPS, verify
 from npulab.passes import Context
@@ -97,7 +97,7 @@ def assert_same_results(model, after, inputs, *, exact=False, tolerance=1e-5):
 def assert_rewrites(passes, before, after, **options):
     """`after` is the formula that the passes must leave, or None where they must leave the graph alone."""
     model = parse(before)
-    graph = original = load(model)
+    graph = original = npulab.load(model)
     for each in passes:
         graph = each.run(graph, Context())
         verify(graph)

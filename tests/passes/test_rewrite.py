@@ -5,7 +5,6 @@ import pytest
 from rewriting import formula, parse
 
 import npulab
-from npulab.files import load
 from npulab.ir import Graph, GraphError, Node, TensorType, Value, verify
 from npulab.passes.rewrite import rewrite
 
@@ -46,7 +45,7 @@ def test_a_users_pass_runs_checked():
             if node.op == "Sub" and (neg := rw.producer(node.inputs[1], "Neg")):
                 return rw.op("Add", node.inputs[0], neg.inputs[0])
 
-    graph = load(parse("(float[n] a, float[n] b) => (float[n] y) {t = Neg(b) y = Sub(a, t)}"))
+    graph = npulab.load(parse("(float[n] a, float[n] b) => (float[n] y) {t = Neg(b) y = Sub(a, t)}"))
     result = npulab.optimize(graph, [SubOfNeg()])
     assert formula(result.graph) == "Add(a, b)" and len(result.graph.nodes) == 1
     assert result.steps[0].verdict.status == "equivalent"
@@ -142,7 +141,9 @@ def test_passes_work_round_opaque_nodes():
 
 
 def test_use_counts_follow_the_rewrites():
-    graph = load(parse("(float[n] x) => (float[n] y, float[n] e) {e = Exp(x) r = Relu(e) s = Mul(r, r) y = Neg(s)}"))
+    graph = npulab.load(
+        parse("(float[n] x) => (float[n] y, float[n] e) {e = Exp(x) r = Relu(e) s = Mul(r, r) y = Neg(s)}")
+    )
     seen = {}
 
     def rule(node, rw):
@@ -165,7 +166,7 @@ def test_bodies_are_rewritten():
     text = """(bool c, float[n] x) => (float[n] y) {y = If(c) <
         then_branch = a () => (float[n] p) {r = Relu(x) p = Exp(r)},
         else_branch = b () => (float[n] q) {q = Neg(x)}>}"""
-    assert sorted(node.op for node in rewritten(load(parse(text)), drop_relu).walk()) == ["Exp", "If", "Neg"]
+    assert sorted(node.op for node in rewritten(npulab.load(parse(text)), drop_relu).walk()) == ["Exp", "If", "Neg"]
 
 
 def test_a_long_chain_is_offered_each_node_once_and_needs_no_recursion():

@@ -10,7 +10,6 @@ import real_models
 from rewriting import aimed_inputs, assert_same_results
 
 import npulab
-from npulab.files import load
 from npulab.frontends.onnx import to_onnx
 
 PAIRS = sorted(path.parent for path in (Path(__file__).parents[2] / "pairs").glob("*/case.json"))
@@ -27,7 +26,7 @@ NODES = {
 @pytest.mark.parametrize("folder", PAIRS, ids=lambda folder: folder.name)
 def test_no_pass_makes_the_mistake_that_a_pair_describes(folder):
     model = onnx.parser.parse_model((folder / "before.onnxtxt").read_text())
-    graph = load(model)
+    graph = npulab.load(model)
     after = npulab.optimize(graph, check=False).graph
     inputs = list(aimed_inputs(graph, sizes=(0, 1, 2, 5), scales=(1, 30)))
     if (witness := folder / "witness.npz").exists():
@@ -39,7 +38,7 @@ def test_no_pass_makes_the_mistake_that_a_pair_describes(folder):
 @pytest.mark.parametrize("name", NODES)
 def test_real_models_shrink_and_keep_their_results(name):
     model = onnx.load(real_models.path(name))
-    result = npulab.optimize(load(model), shapes=real_models.shapes(name))
+    result = npulab.optimize(npulab.load(model), shapes=real_models.shapes(name))
     assert not [step.name for step in result.steps if step.rolled_back]
     exported = to_onnx(result.graph)
     assert not exported.functions and {node.domain for node in exported.graph.node} == {""}
