@@ -84,9 +84,10 @@ def test_it_infers_what_can_be_known(shape, target, given, expected):
     assert broadcast(shape, target, given).outputs[0].shape == expected
 
 
-def test_an_unknown_size_in_the_attribute_runs_as_that_of_x():
+@pytest.mark.parametrize("mode", ["step", "jit"])
+def test_an_unknown_size_in_the_attribute_runs_as_that_of_x(mode):
     graph = broadcast((3, 1), (-1, -1, 4), "attribute")
-    assert npulab.run(graph, {"x": noise((3, 1))})["y"].shape == (1, 3, 4)
+    assert npulab.run(graph, {"x": noise((3, 1))}, mode=mode)["y"].shape == (1, 3, 4)
 
 
 def test_a_symbolic_size_is_checked_when_it_runs():
