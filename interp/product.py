@@ -17,7 +17,7 @@ _SIDES = 32, 128, 512
 # In multiply-adds: what one call is filled up to, and the most that a padded product may cost in all.
 _A_CALL = 2**18
 _MOST_PADDED = 2**24
-_ROW_MULTIPLE = 16
+ROW_MULTIPLE = 16
 
 
 def _matmul(_: None, a: Tensor, b: Tensor) -> tuple[Tensor]:
@@ -50,7 +50,7 @@ def _stacked(a: Array, b: Array) -> Array:
         parts = [_multiply(a[at : at + group], b[at : at + group]) for at in range(0, count, group)]
         return np.concatenate([part[: count - call * group, :rows, :columns] for call, part in enumerate(parts)])
     # The right operand is mostly a weight, and is left in place. The rows follow the batch or the sequence.
-    m = rows + -rows % _ROW_MULTIPLE if count == 1 and rows % _ROW_MULTIPLE and a.size < b.size else rows
+    m = rows + -rows % ROW_MULTIPLE if count == 1 and rows % ROW_MULTIPLE and a.size < b.size else rows
     return _multiply(_grown(a, (count, m, depth)), b)[:, :rows]
 
 

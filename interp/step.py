@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 from weakref import WeakKeyDictionary, finalize
 
 import jax
 import numpy as np
 
-from npulab.interp.flat import run_flat
+from npulab.interp.flat import LARGE, run_flat
 from npulab.interp.kernel import KERNELS, Call, Tensor, apply, make_call, rounded, static_positions
 from npulab.interp.layout import run_in_layouts
 from npulab.interp.pieces import run_traced
-from npulab.ir import OPS, Array, ExecutionError, Graph, Node, UnsupportedError, Value, dtypes
+from npulab.interp.product import ROW_MULTIPLE
+from npulab.interp.xla import executable, signature_of
+from npulab.ir import OPS, Array, ExecutionError, Graph, Node, Trait, UnsupportedError, Value, dtypes, has_trait
 from npulab.ir.layout import uses_layouts
 
-_CALLS: WeakKeyDictionary[Node, dict[object, Call]] = WeakKeyDictionary()
+_CALLS: WeakKeyDictionary[Node, tuple[list[int], dict[object, Call]]] = WeakKeyDictionary()
 _CALLS_A_NODE = 64
+_NATIVE_FLOATS = frozenset({dtypes.FLOAT32, dtypes.FLOAT64})
 
 
 @contextmanager
@@ -41,9 +46,18 @@ def require_kernels(graph: Graph) -> None:
 
 def run_node(node: Node, operands: Sequence[Array | None], wide: bool = False) -> tuple[Array, ...]:
     """One node's results. Call it inside `running()`."""
+    return tuple(map(np.asarray, _start(node, operands, wide)))
+
+
+def _start(node: Node, operands: Sequence[Tensor], wide: bool) -> Sequence[Tensor]:
+    """Like `run_node`, but operands and results may be JAX arrays on which XLA is still at work."""
     if uses_layouts(node):
-        return run_in_layouts(run_node, node, operands, wide)
+        return run_in_layouts(run_node, node, _on_host(operands), wide)
     call, chosen = call_for(node, operands, wide), KERNELS[node.op]
+    if _is_one_program(call, operands):
+        return executable(apply, call, signature_of(operands))(*operands)  # type: ignore[no-any-return]
+    if not has_trait(node, Trait.SHAPE_ONLY):
+        operands = _on_host(operands)
     try:
         if chosen.guard:
             chosen.guard(call, *operands)
@@ -58,11 +72,33 @@ def run_node(node: Node, operands: Sequence[Array | None], wide: bool = False) -
         raise ExecutionError(f"{node!r}: {error}") from None
 
 
+def _on_host(operands: Sequence[Tensor]) -> list[Any]:
+    return [each if each is None or type(each) is np.ndarray else np.asarray(each) for each in operands]
+
+
+def _is_one_program(call: Call, operands: Sequence[Tensor]) -> bool:
+    """Whether the node is large arithmetic that needs nothing of the host, so that the next need not wait for it."""
+    chosen = KERNELS[call.op]
+    if call.op == "MatMul":
+        # Other products are padded to share their programs.
+        fits = operands[1].ndim == 2 and operands[0].ndim >= 2 and math.prod(call.shape[:-1]) % ROW_MULTIPLE == 0
+    else:
+        fits = chosen.runs == "flat" and not chosen.step
+    # The guards of elementwise ops concern integers alone.
+    return (
+        fits
+        and math.prod(call.shape) >= LARGE
+        and all(each is not None and each.size and each.dtype in _NATIVE_FLOATS for each in operands)
+    )
+
+
 def call_for(node: Node, operands: Sequence[Tensor], wide: bool) -> Call:
     """`make_call`, remembered. Of an operand that is not static it needs the shape alone."""
-    shapes = tuple(None if operand is None else operand.shape for operand in operands)
-    statics = tuple((operands[index].dtype, operands[index].tobytes()) for index in static_positions(node))
-    calls = _CALLS.setdefault(node, {})
+    shapes = tuple([None if operand is None else operand.shape for operand in operands])
+    if (remembered := _CALLS.get(node)) is None:
+        remembered = _CALLS[node] = static_positions(node), {}
+    positions, calls = remembered
+    statics = tuple([(operands[index].dtype, operands[index].tobytes()) for index in positions])
     if (key := (shapes, statics, wide)) not in calls:
         if len(calls) > _CALLS_A_NODE:
             calls.clear()
@@ -116,17 +152,17 @@ def run_steps(
     """The outputs, and after them the values named in `keep`. The rest are freed after their last use."""
     wanted = [*(value.name for value in graph.outputs), *keep]
     uses = Counter(wanted) + Counter({name: len(readers) for name, readers in graph.consumers.items()})
-    env = {name: widen(array) if wide else array for name, array in inputs.items()}
+    env: dict[str, Tensor] = {name: widen(array) if wide else array for name, array in inputs.items()}
 
-    def read(value: Value) -> Array:
+    def read(value: Value) -> Tensor:
         return env[value.name] if value.data is None else read_constant(value, wide)
 
     with running():
         for node in graph.nodes:
-            results = run_node(node, [None if value is None else read(value) for value in node.inputs], wide)
+            results = _start(node, [None if value is None else read(value) for value in node.inputs], wide)
             env.update((value.name, result) for value, result in zip(node.outputs, results) if uses[value.name])
             for value in node.operands:
                 uses[value.name] -= 1
                 if not uses[value.name]:
                     env.pop(value.name, None)
-    return {name: read(graph.values[name]) for name in wanted}
+    return {name: np.asarray(read(graph.values[name])) for name in wanted}

@@ -90,6 +90,19 @@ def test_bits_do_not_depend_on_memory_layout(rows):
         assert len(set(results)) == 1, op
 
 
+def test_a_chain_of_large_nodes_gives_the_bits_of_each_node_alone():
+    b, x = npulab.GraphBuilder(), draw(2, 96, 200)
+    y = b.op("Div", b.op("MatMul", b.input("x", x.dtype, x.shape), draw(200, 200)), draw(200))
+    graph = b.build(b.op("Reshape", b.op("Tanh", y), b.op("Shape", y)))
+    values = {name: value.data for name, value in graph.constants.items()} | {"x": x}
+    with running():
+        for node in graph.nodes:
+            (values[node.output.name],) = run_node(node, [values[value.name] for value in node.inputs])
+    for name, array in npulab.run(graph, {"x": x}, keep=list(graph.producers)).items():
+        np.testing.assert_array_equal(array, values[name], strict=True)
+    np.testing.assert_allclose(values["div"], x @ values["const"] / values["const_1"], 1e-3, 0.1)
+
+
 def test_small_shapes_share_their_programs():
     def work(rows, width):
         x = draw(rows, width)
