@@ -1,7 +1,7 @@
 """The time of a cost query beside zigzag-dse's: python benchmarks/cost_speed.py [MODEL.onnx ...] [--resnet18]
 
-Each query is new: the cache of tilings is emptied first. zigzag searches its own Ascend-like accelerator, so the two
-answer like questions, not the same one. Needs `pip install zigzag-dse`; its ResNet-18 takes minutes.
+Times are CPU times, and each query is new: the caches are emptied first. zigzag searches its own Ascend-like
+accelerator, so the two answer like questions, not the same one. Needs zigzag-dse, whose ResNet-18 takes minutes.
 """
 
 import argparse
@@ -22,9 +22,9 @@ from npulab.hw_model.memo import forget
 
 def seconds(query, *arguments, **options):
     forget()
-    start = time.perf_counter()
+    start = time.process_time()
     query(*arguments, **options)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def whole_model(graph):

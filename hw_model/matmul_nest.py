@@ -3,44 +3,43 @@
 from __future__ import annotations
 
 from dataclasses import asdict
-from functools import lru_cache
 
 import numpy as np
 
 from npulab.hw_model.chip import ALIGNMENT, Chip
 from npulab.hw_model.kernel_cost import Columns
 from npulab.hw_model.work import CUBE_ROWS, Matmul, MatmulTiling, round_up, width
-from npulab.ir import InputError
+from npulab.ir import Array, InputError
 
 # The ladders are the same on every chip, so a larger buffer only ever adds candidates.
 _EXTENTS = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 256, 384, 512)
+# These serve to fill the cores evenly, which needs no help along an axis of many tiles.
+_FINE_EXTENTS, _MANY_TILES = (48, 80, 96, 112), 32
 _L0_BLOCKS = (1, 2, 4, 8, 16, 32)
-_L1_STEPS = (1, 2, 4, 8)
-_DOUBLING = ((1, 0), (1, 1), (0, 0))
+# L0 steps in one step of L1, double buffering, and double buffering in L0C.
+_PIPELINES = ((1, 0, 0), *((steps, 1, double_l0c) for steps in (1, 2, 4) for double_l0c in (0, 1)))
 
 
 def candidates(work: Matmul) -> Columns:
-    m, n = (min(round_up(size, CUBE_ROWS), _EXTENTS[-1]) for size in (work.m, work.n))
-    blocks = min(-(-work.k // work.k_block), _L0_BLOCKS[-1] * _L1_STEPS[-1])
-    return dict(_grid(m, n, blocks, work.k_block))
-
-
-@lru_cache(maxsize=64)
-def _grid(m: int, n: int, blocks: int, k_block: int) -> Columns:
-    rows, columns = (np.array(sorted({min(extent, size) for extent in _EXTENTS}), float) for size in (m, n))
-    shallow = {min(depth, blocks) for depth in _L0_BLOCKS}
-    depths = sorted({(min(l0 * steps, round_up(blocks, l0)), l0) for l0 in shallow for steps in _L1_STEPS})
-    i, j, depth, doubling = np.indices((len(rows), len(columns), len(depths), len(_DOUBLING))).reshape(4, -1)
-    k_l1, k_l0 = np.array(depths, float).T * k_block
-    double_buffer, double_l0c = np.array(_DOUBLING, float).T
+    rows, columns, depths = _extents(work.m), _extents(work.n), _depths(work)
     return {
-        "m": rows[i],
-        "n": columns[j],
-        "k_l1": k_l1[depth],
-        "k_l0": k_l0[depth],
-        "double_buffer": double_buffer[doubling],
-        "double_l0c": double_l0c[doubling],
+        "m": np.repeat(rows, len(columns) * len(depths)),
+        "n": np.tile(np.repeat(columns, len(depths)), len(rows)),
+    } | dict(zip(("k_l1", "k_l0", "double_buffer", "double_l0c"), np.tile(depths.T, len(rows) * len(columns))))
+
+
+def _extents(size: int) -> Array:
+    useful = (extent for extent in _EXTENTS if extent not in _FINE_EXTENTS or size <= _MANY_TILES * extent)
+    return np.array(sorted({min(extent, round_up(size, CUBE_ROWS)) for extent in useful}), float)
+
+
+def _depths(work: Matmul) -> Array:
+    block = work.k_block
+    shallow = {min(blocks * block, round_up(work.k, block)) for blocks in _L0_BLOCKS}
+    found = {
+        (min(l0 * steps, round_up(work.k, l0)), l0, *doubling) for l0 in shallow for steps, *doubling in _PIPELINES
     }
+    return np.array(sorted(found), float)
 
 
 def columns_of(work: Matmul, tiling: MatmulTiling) -> Columns:

@@ -25,7 +25,10 @@ _COSTS: Memo[KernelCost] = Memo()
 
 
 def select(columns: Columns, index: Any) -> Columns:
-    return {name: column[index] if np.ndim(column) else column for name, column in columns.items()}
+    return {
+        name: column[index] if isinstance(column, np.ndarray) and column.ndim else column
+        for name, column in columns.items()
+    }
 
 
 @dataclass(frozen=True)
