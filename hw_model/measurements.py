@@ -147,7 +147,7 @@ def _duration(text: str, delimiter: str) -> float:
     """A comma is a decimal sign where semicolons part the cells, and groups thousands where a point follows."""
     if text.lower() in _BLANK:
         return 0.0
-    plain = text
+    plain = text = re.sub(r"(?<=\d)\s(?=\d{3}\b)", "", text)
     if re.fullmatch(r"\d{1,3}(,\d{3})+\.\d+", text):
         plain = text.replace(",", "")
     elif re.fullmatch(r"(\d{1,3}(\.\d{3})+|\d+),\d+", text):

@@ -88,6 +88,7 @@ def with_delimiter(delimiter, decimal="."):
         PROFILE.replace("OP Type", "Type").replace("Task Duration(us)", " duration (\u00b5s)").replace('"""', '"'),
         PROFILE.replace("1170.5", '"1,170.5"'),
         with_delimiter(";", decimal=","),
+        with_delimiter(";", decimal=",").replace("1170", "1\u00a0170"),
         with_delimiter("\t"),
     ],
 )
