@@ -34,7 +34,7 @@ def measure(path, tokens, chip, folder):
         Table(
             {"pass": step.name, "verdict": step.verdict.status, "seconds": round(step.seconds, 2)}
             for step in result.steps
-            if step.verdict
+            if step.changed or step.rolled_back
         )
     )
     print(f"down to tiles, every pass checked: {seconds:.1f} s ({time.process_time() - cpu:.1f} s of CPU)")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,7 +19,7 @@ from npulab.ir.limits import check_tensor_bytes
 from npulab.ir.ops import tile
 from npulab.ir.ops.rules import require
 from npulab.ir.tile_iterations import MAX_ITERATIONS, Iterations, Space
-from npulab.ir.tile_program import Program, Raw, Step, Target, Window, read_program
+from npulab.ir.tile_program import Loop, Program, Raw, Step, Target, Window, read_program
 from npulab.ir.verifier import verify
 
 _CUBE_MEMORIES = ("l1", "l0a", "l0b", "l0c")
@@ -39,6 +39,7 @@ def verified_program(body: Graph, chip: Any) -> tuple[Program, Target]:
 def _verify(program: Program, target: Target) -> None:
     space = Space()
     writes: dict[Raw, list[Step]] = defaultdict(list)
+    readers: dict[Raw, list[tuple[Step, Window]]] = defaultdict(list)
     for step in program.walk():
         try:
             _verify_memories(step, target)
@@ -54,13 +55,16 @@ def _verify(program: Program, target: Target) -> None:
             raise ShapeError(f"{step.node!r}: {error}") from None
         if step.node.op in tile.UPDATES:
             writes[step.windows[-1].raw].append(step)
+        for window in step.windows[:-1]:
+            readers[window.raw].append((step, window))
     made = {step.creates: step for step in program.walk() if step.creates}
-    used = {window.raw for step in program.walk() for window in step.sources if isinstance(window, Window)}
-    used.update(window.raw for window in program.outputs)
+    used = {*readers, *(window.raw for window in program.outputs)}
     for raw, maker in made.items():
         if not any("accumulate" in step.node.attrs for step in writes[raw]):
             pieces = [step for step in writes[raw] if step.node.op in tile.WRITES and not step.node.attrs["atomic"]]
             _verify_assembly(maker, pieces, space, must_fill=maker.node.op == "tile.Alloc" and raw in used)
+    for raw, writers in writes.items():
+        _verify_races(raw, writers, readers[raw], space)
     for window in program.outputs:
         name = window.raw.name
         require(window.memory == "gm", f"its output {name!r} is in {window.memory}; copy it out to gm")
@@ -94,8 +98,39 @@ def _verify_memories(step: Step, target: Target) -> None:
         require(window.memory == memory, f"it needs {window.raw.name!r} in {memory}, not in {window.memory}")
 
 
+def _spread(step: Step) -> list[Loop]:
+    """The loops round a step that are dealt to several cores."""
+    return [loop for loop in (step.loop.nest if step.loop else ()) if loop.node.attrs["cores"] > 1]
+
+
+def _verify_races(raw: Raw, writers: Sequence[Step], readers: Sequence[tuple[Step, Window]], space: Space) -> None:
+    """Cores wait for one another only where their loop ends, so within it none may read what another writes."""
+
+    def accesses(step: Step, window: Window, loop: Loop) -> Iterator[tuple[int, int, Array]]:
+        at = space(step.loop)
+        cores = at.indices[loop.node.attrs["index"]] % loop.node.attrs["cores"]
+        for row, (first, valid) in enumerate(zip(at(window.first), at.table(window.valid))):
+            yield row, cores[row], first + np.tensordot(window.strides, np.indices(valid), 1).astype(np.int64)
+
+    if raw.loop and raw.loop.cores > 1:
+        return
+    for loop in {loop for step in writers for loop in _spread(step)}:
+        if reads := [(step, window) for step, window in readers if loop in _spread(step)]:
+            owners = np.full(raw.value.type.size, -1, np.int16)  # -2 is several cores
+            for step in (step for step in writers if loop in _spread(step)):
+                for _, core, elements in accesses(step, step.windows[-1], loop):
+                    owners[elements] = np.where(np.isin(owners[elements], (-1, core)), core, -2)
+            for step, window in reads:
+                for row, core, elements in accesses(step, window, loop):
+                    require(
+                        np.isin(owners[elements], (-1, core)).all(),
+                        f"{step.node!r}: it reads a part of {raw.name!r} that another core writes in the same loop"
+                        + space(step.loop).spell(row),
+                    )
+
+
 def _verify_cores(step: Step, target: Target) -> None:
-    spread = [loop for loop in (step.loop.nest if step.loop else ()) if loop.node.attrs["cores"] > 1]
+    spread = _spread(step)
     require(len(spread) < 2, "two loops round it are both spread over cores")
     cores = step.core + (step.loop.cores if step.loop else 1)
     require(cores <= max(target.cube_cores, target.vector_cores), f"{target.name} does not have {cores} cores")

@@ -1,6 +1,7 @@
 """Hand-built tile graphs on the machine, against NumPy."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -32,6 +33,11 @@ def test_a_loop_with_a_tail(cores, wide):
     graph = scaled_rows(cores=cores)
     x = feeds_for(graph)["x"].astype(np.float64 if wide else np.float32)
     np.testing.assert_array_equal(result(graph, wide=wide), x * np.arange(24, dtype=x.dtype))
+
+
+def test_a_stored_kernel_still_runs():
+    graph = npulab.load(Path(__file__).with_name("scaled_rows.npug"))
+    np.testing.assert_array_equal(result(graph), feeds_for(graph)["x"] * np.arange(24, dtype=np.float32))
 
 
 def test_what_the_machine_observed():

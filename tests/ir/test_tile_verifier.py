@@ -127,6 +127,23 @@ def test_a_tile_cannot_enter_a_loop_over_cores():
     refused(b, y, "'t' is in the ub of another core")
 
 
+@pytest.mark.parametrize(("shift", "cores", "races"), [(0, 2, False), (1, 1, False), (2, 2, False), (1, 2, True)])
+def test_a_core_cannot_read_what_another_writes_in_the_same_loop(shift, cores, races):
+    b, x = started((4, 8))
+
+    def row(i, workspace, y):
+        workspace = b.op("tile.CopyOut", workspace, load(b, x, from_offset=(i, 0), shape=(1, 8)), to_offset=(i + 2, 0))
+        back = load(b, workspace, from_offset=(i + 2 - shift, 0), shape=(1, 8), name="back")
+        return workspace, b.op("tile.CopyOut", y, back, to_offset=(i, 0))
+
+    workspace = b.op("tile.Fill", np.float32(0), shape=(6, 8), memory="gm", name="shared")
+    _, y = b.loop(4, row, workspace, b.op("tile.Alloc", dtype="float32", shape=(4, 8)), cores=cores)
+    if races:
+        refused(b, y, r"'back': it reads a part of 'shared' that another core writes in the same loop \(at i = 1\)")
+    else:
+        b.build(y)
+
+
 def test_tiles_that_do_not_fit_say_by_how_much():
     b, x = started((256, 128))
     refused(b, store(b, b.op("Exp", load(b, x), name="e")), "'e' does not fit UB.* 65,536 bytes too many", FitError)

@@ -22,8 +22,7 @@ from npulab.passes.tile.placement import map_tiles
 def accepted(graph, right, chip="910b2"):
     result = npulab.optimize(graph, [right], chip=chip)
     (step,) = result.steps
-    assert not step.rolled_back
-    assert step.graph is graph or step.verdict.status == "equivalent"
+    assert step.verdict.status == "equivalent"
     return result.graph
 
 

@@ -35,8 +35,7 @@ class Block(nnx.Module):
 def lowered(graph, tmp_path, **options):
     """The graph at the tile level, after a trip through a file."""
     result = npulab.optimize(graph, to="tile", **options)
-    assert all(step.graph is step.before or step.verdict.status == "equivalent" for step in result.steps)
-    assert not any(step.rolled_back for step in result.steps)
+    assert {step.verdict.status for step in result.steps} == {result.verdict.status} == {"equivalent"}
     npulab.save(result.graph, tmp_path / "tiled.npug")
     loaded = npulab.load(tmp_path / "tiled.npug")
     assert loaded.digest == result.graph.digest and loaded.level == "tile"
@@ -51,10 +50,9 @@ def tiled_share(graph, chip="910b2"):
 @pytest.mark.parametrize(
     ("make", "shape", "chip"),
     [
-        (lambda rngs: Mlp(53, 211, rngs), (131, 53), "310p"),
-        (lambda rngs: Block(51, 3, 101, rngs), (2, 37, 51), "910b2"),
+        pytest.param(lambda rngs: Mlp(53, 211, rngs), (131, 53), "310p", id="mlp"),
+        pytest.param(lambda rngs: Block(51, 3, 101, rngs), (2, 37, 51), "910b2", id="block"),
     ],
-    ids=["mlp", "block"],
 )
 def test_a_flax_model_with_sizes_that_no_tile_divides(make, shape, chip, tmp_path):
     module, x = make(nnx.Rngs(0)), np.random.default_rng(0).normal(size=shape).astype(np.float32)
