@@ -1,5 +1,6 @@
 # The public names. `__init__.py` reads this list, and imports each name when it is first used.
 from . import testing as testing
+from . import viz as viz
 from .equiv import AccuracyWarning as AccuracyWarning
 from .equiv import Verdict as Verdict
 from .equiv import check as check
