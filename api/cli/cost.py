@@ -1,11 +1,13 @@
 """`npulab cost`: latency and buffer use, by kernel and by op."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from npulab.cli.options import ChipOption, JsonOption, Model, ShapeOption, parse_shapes
+from npulab.ir import InputError
 
 
 def command(
@@ -22,6 +24,8 @@ def command(
     from npulab.files import load
     from npulab.hw_model import estimate, load_chip
 
+    if csv and Path(csv).resolve() == Path(model).resolve():
+        raise InputError("--csv would overwrite the model")
     target, shapes = load_chip(chip), parse_shapes(shape)
     cost = estimate(load(model), target, shapes, l2_resident or (), precision=precision)
     if csv:
