@@ -52,7 +52,7 @@ def _always_copies(node: Node) -> bool:
         case "Dropout":
             training = operand(node, 2)
             return training is None or uniform(training) is False
-        case "Concat" | "Sum" | "Mean" | "Max" | "Min" | "Clip":
+        case "Concat" | "Sum" | "Mean" | "Max" | "Min":
             return len(node.operands) == 1
         case "Split":
             return len(node.outputs) == 1

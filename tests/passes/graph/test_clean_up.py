@@ -112,6 +112,7 @@ def test_identities_go(before):
         inside("t = Mul(x, c)", "float[1,1,1] c = {1}"),
         inside("t = Mul(x, c)", "float[2,1] c = {1, 1}"),
         inside("t = Div(c, x)", "float c = {1}"),
+        inside("t = Clip(x)"),  # it makes an infinity finite
         inside("t = Add(x, c)", "float c = {0}"),
         inside("t = Slice(x, a, b)", "int64[1] a = {0}, int64[1] b = {-1}"),
         inside("t = Slice(x, a, b)", "int64[1] a = {0}, int64[1] b = {100000}"),
