@@ -19,6 +19,7 @@ from npulab.ir.ops.control import static_operands
 Number = int | float
 _MOST_POINTS = 64
 _SMALL_CONSTANT = 16
+_LARGEST_BOUND = 2**20
 
 _STEPS = (0, 0.5, -0.5, 1, -1, 1.5, 2.5)
 _KINKS: dict[str, Sequence[Number]] = {
@@ -178,4 +179,4 @@ def size_bounds(steps: Iterable[Step]) -> list[int]:
             found.update(item if isinstance(item, tuple) and np.asarray(item).dtype.kind == "i" else ())
         for body in step.node.subgraphs.values():
             found.update(_constants_within(body))
-    return sorted({int(abs(number)) for number in found if 1 < abs(number) < 2**25 and number == int(number)})
+    return sorted({int(abs(number)) for number in found if 1 < abs(number) <= _LARGEST_BOUND and number == int(number)})

@@ -70,14 +70,17 @@ class Nudged:
 
 
 def may_be_rounded(constant: Array) -> bool:
-    """Whether a constant can be the rounded result of a fold. Whole numbers that the dtype holds exactly cannot."""
+    """Whether a constant can be the rounded result of a fold. Short numbers like 0.5, and whole ones, are exact."""
     if constant.dtype not in dtypes.REALS:
         return False
-    largest_exact = 2 / float(dtypes.info(constant.dtype).eps)
-    return any(
-        bool(((part != np.rint(part)) | (np.abs(part) > largest_exact)).any())
-        for part in (np.asarray(constant.flat[:64], np.float32 if constant.itemsize < 8 else np.float64), constant)
-    )
+    bits = dtypes.info(constant.dtype).nmant + 1
+
+    def has_long_numbers(part: Array) -> bool:
+        numbers = part[np.isfinite(part)].astype(np.float64)
+        is_short = np.ldexp(np.frexp(numbers)[0], bits // 3) % 1 == 0
+        return not (is_short | ((numbers % 1 == 0) & (np.abs(numbers) <= 2.0**bits))).all()
+
+    return has_long_numbers(constant.flat[:64]) or has_long_numbers(constant)
 
 
 def holds_rounded_numbers(step: Step) -> bool:

@@ -18,6 +18,7 @@ _COMMON = (4, 8, 1, 12, 16, 6, 32, 24, 60, 64, 128, 224)
 _RANKS = (2, 1, 3, 4)
 # Rough costs in seconds. They share out the work, and no clock does, so a verdict never depends on the machine.
 _A_STEP, _AN_ELEMENT, _A_PRODUCT, _A_COMPILE = 1e-4, 2e-9, 4e-11, 0.04
+_A_COMPARED_ELEMENT = 1e-7
 # A comparison takes about this many runs' time: two sides, declared and wide.
 RUNS_A_TRIAL = 4
 
@@ -113,8 +114,10 @@ class Work:
         self._fixed = sum(_A_STEP * (1 + sum(len(g.nodes) for g in step.node.subgraphs.values())) for step in steps)
         self._weights: dict[tuple[Dim, ...], float] = {}
         self._programs: set[tuple[str, tuple[Dim, ...]]] = set()
+        self._shapes: set[tuple[Dim, ...]] = set()
         for step in steps:
             shapes = [values.get(term, term.value).shape or () for term in (*step.results[:1], *step.reads[:2])]
+            self._shapes.update(shape for shape in shapes if not all(isinstance(size, int) for size in shape))
             if not has_trait(step.node, Trait.MOVEMENT | Trait.SHAPE_ONLY | Trait.FILL):
                 self._programs.add((step.node.op, shapes[has_trait(step.node, Trait.REDUCTION)]))
             if has_trait(step.node, Trait.MATMUL | Trait.CONVOLUTION):
@@ -137,7 +140,8 @@ class Work:
     def first_trial(self, sizes: Sizes) -> float:
         """A comparison at sizes not seen before, where large tensors need programs of their own."""
         large = sum(_elements(shape, sizes) >= LARGE for _, shape in self._programs)
-        return RUNS_A_TRIAL * self(sizes) + _A_COMPILE * large
+        largest = max((_elements(shape, sizes) for shape in self._shapes), default=0)
+        return RUNS_A_TRIAL * self(sizes) + _A_COMPILE * large + _A_COMPARED_ELEMENT * largest
 
     def affordable(self, choices: Iterable[Sizes], base: Sizes, seconds: float) -> Iterator[Sizes]:
         """Every choice that costs about as much as the base, and of the dearer ones what fits into the seconds."""
