@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from npulab.equiv.aims import size_bounds
-from npulab.equiv.cache import Sample
 from npulab.equiv.feeding import Case, Feeder
-from npulab.equiv.judge import Finding, Outcome
-from npulab.equiv.pair import Pair, RejectedError
+from npulab.equiv.judge import Finding
+from npulab.equiv.pair import RejectedError
 from npulab.equiv.probes import ORDINARY, SPECIAL, Domain, Probe, aimed_probes
 from npulab.equiv.regions import Region
 from npulab.equiv.sizes import RUNS_A_TRIAL, Sizes, Work, distinct, other_choices, shape_at
 from npulab.equiv.terms import Side, Term
+from npulab.equiv.trials import Trials
 from npulab.ir import LimitError, SymDim
 
 _FEWEST_PROBES = 2
@@ -29,29 +29,20 @@ class Probing:
     special_values_differ: bool = False
 
 
-def probe_alone(
-    region: Region,
-    before: Side,
-    sample: Sample,
-    judge: Callable[[Pair, Case], Outcome],
-    *,
-    seed: int,
-    seconds: float,
-    special_values: bool,
-    domains: Mapping[Term, Domain],
-) -> Probing:
+def probe_alone(region: Region, trials: Trials, seconds: float, domains: Mapping[Term, Domain]) -> Probing:
     """Try as many probes and sizes as fit into about `seconds` of work, on leaves within their domains."""
+    before, sample = trials.before, trials.stock.small
     pair, base = region.pair, sample.case.sizes
     real = {term: array.shape for term, array in sample.values(pair.leaves).items()}
     is_symbolic = all(shape_at(before.values[term], base) == shape for term, shape in real.items())
-    feeder = Feeder(pair, pair.leaves, before.values, seed, domains, None if is_symbolic else real)
+    feeder = Feeder(pair, pair.leaves, before.values, trials.settings.seed, domains, None if is_symbolic else real)
     work = Work(pair.steps, before.values)
     probing = Probing()
 
     def attempt(probe: Probe, sizes: Sizes) -> None:
         for case in feeder.cases(probe, sizes):
             with suppress(RejectedError, LimitError):
-                outcome = judge(pair, case)
+                outcome = trials.judge(pair, case)
                 probing.findings += [(case, outcome.finding)] if outcome.finding else []
                 probing.losses += [outcome.accuracy_loss] if case.generic and outcome.accuracy_loss else []
                 probing.special_values_differ |= outcome.special_values_differ
@@ -60,7 +51,7 @@ def probe_alone(
     count = max(int(seconds / 2 / (RUNS_A_TRIAL * work(base))), _FEWEST_PROBES)
     probes = list(feeder.distinct(aimed_probes(feeder.slots(base) or ())))[:count]
     if feeder.has_floats:
-        probes += SPECIAL if special_values else SPECIAL[: count > 8]
+        probes += SPECIAL if trials.rules.special_values else SPECIAL[: count > 8]
     for probe in probes:
         attempt(probe, base)
     if is_symbolic and probes:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import final
 
 from npulab.equiv.cache import ValueCache
-from npulab.equiv.comparison import Comparison, OutOfTimeError
+from npulab.equiv.comparison import Comparison
 from npulab.equiv.inside_tiles import located_in_tiles
 from npulab.equiv.judge import Rules
 from npulab.equiv.pair import Pair
@@ -103,12 +103,8 @@ class Checker:
             if mismatch and not lines_up(before, after):
                 return self._of_another_signature(before, mismatch)
             # Spelled out, a fused kernel shows its thresholds and constants, and a fault has a place inside it.
-            comparison = self._comparison(before, after, rules, deadline, unfused)
-            try:
-                verdict = comparison.decide(end_to_end)
-            except OutOfTimeError:
-                done = f"ran out after {comparison.trials} trials, which showed no clear difference"
-                verdict = Verdict("inconclusive", f"the budget of {self.settings.budget:g} s {done}")
+            comparison = self._comparison(before, after, rules, unfused)
+            verdict = comparison.decide(end_to_end, deadline)
             if mismatch and verdict.status != "different":
                 return self._of_another_signature(before, mismatch)
             if mismatch:
@@ -126,7 +122,7 @@ class Checker:
         """The narrowest part that differs on the user's first sample, with the values of its leaves."""
         if not lines_up(before, after) or not same_opaque_nodes(before, after):
             return None
-        comparison = self._comparison(before, after, rules, math.inf, unfused)
+        comparison = self._comparison(before, after, rules, unfused)
         sample = self._cache.sample(comparison.stock.own_cases[0])
         found = comparison.core(sample)
         return found and (found[0], sample.values(found[0].leaves))
@@ -134,13 +130,11 @@ class Checker:
     def compare_ends(self, first: Graph, last: Graph) -> Verdict:
         """Treating matching values as one can hide a small error that later ops amplify; this run shares nothing."""
         with running():
-            return self._comparison(first, last, Rules(), math.inf).compare_ends()
+            return self._comparison(first, last, Rules()).compare_ends()
 
-    def _comparison(
-        self, before: Graph, after: Graph, rules: Rules, deadline: float, spell: Spelling = _as_it_is
-    ) -> Comparison:
+    def _comparison(self, before: Graph, after: Graph, rules: Rules, spell: Spelling = _as_it_is) -> Comparison:
         sides = self._side(at_the_same_sizes(before, after), before, spell), self._side(after, before, spell)
-        return Comparison(*sides, self._terms, self._cache, self.settings, rules, deadline)
+        return Comparison(*sides, self._terms, self._cache, self.settings, rules)
 
     def _side(self, graph: Graph, names_from: Graph, spell: Spelling = _as_it_is) -> Side:
         whole = opened(graph, names_from)

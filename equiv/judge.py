@@ -131,7 +131,8 @@ class _Trial:
         if not one_sided.size:
             return
         first = _at("overflow", one_sided[0], a, b)
-        if self._has_special_inputs:
+        # On empty inputs it comes from the mean or the maximum of nothing, which ONNX leaves open.
+        if self._has_special_inputs or any(array.size == 0 for array in self.feeds.values()):
             self._report_special(output, replace(first, kind="special"), PLAIN)
             return
         if self.rules.exact:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
 from npulab.equiv.terms import Step, Term, declared
 from npulab.interp import run_node
 from npulab.interp.step import read_constant, widen
-from npulab.ir import Array, Trait, dtypes, has_trait
+from npulab.ir import Array, Node, Trait, dtypes, has_trait
 
 # A nudge moves a constant by this many times its dtype's epsilon, since a fold rounds more than once.
 _NUDGE = 2.0
@@ -44,8 +46,11 @@ class Nudged:
 
     def __call__(self, step: Step, operands: list[Array | None]) -> Sequence[Array]:
         arrays = [None if array is None else self._operand(term, array) for term, array in zip(step.operands, operands)]
-        results = wide(step, arrays)
-        return [self._coarse(array, _FLOAT32_BITS) for array in results] if step in self.rounded_steps else results
+        if step not in self.rounded_steps:
+            return wide(step, arrays)
+        if step.node.subgraphs:  # no nudge reaches the constants in there
+            return [self._coarse(array, _FLOAT32_BITS) for array in wide(step, arrays)]
+        return wide(replace(step, node=_with_nudged_attributes(step.node, self.lane % 4)), arrays)
 
     def _operand(self, term: Term | None, array: Array) -> Array:
         if term in self.constants:
@@ -69,6 +74,21 @@ class Nudged:
         return np.where(np.isfinite(coarse) & np.isfinite(array), coarse, array)
 
 
+@lru_cache(maxsize=1024)
+def _with_nudged_attributes(node: Node, lane: int) -> Node:
+    """Attributes are compiled in, so these take only four ways."""
+    signs = ((1, 1), (-1, -1), (1, -1), (-1, 1))[lane]
+    names = enumerate(_rounded_attributes(node))
+    nudged = {name: node.attrs[name] * (1 + signs[place % 2] * _NUDGE * 2.0**-23) for place, name in names}
+    return replace(node, attrs={**node.attrs, **nudged})
+
+
+def _rounded_attributes(node: Node) -> list[str]:
+    return [
+        name for name, item in node.attrs.items() if isinstance(item, float) and may_be_rounded(np.array([item], "f"))
+    ]
+
+
 def may_be_rounded(constant: Array) -> bool:
     """Whether a constant can be the rounded result of a fold. Short numbers like 0.5, and whole ones, are exact."""
     if constant.dtype not in dtypes.REALS:
@@ -84,11 +104,10 @@ def may_be_rounded(constant: Array) -> bool:
 
 
 def holds_rounded_numbers(step: Step) -> bool:
-    """Whether the step has constants of its own, which no nudge can reach."""
+    """Whether the step has constants of its own, in its attributes or in the graphs that it holds."""
     if step.is_discontinuous and not has_trait(step.node, Trait.CONTROL):
         return False
-    fractions = any(isinstance(item, float) and not item.is_integer() for item in step.node.attrs.values())
-    return fractions or bool(step.node.subgraphs)
+    return bool(_rounded_attributes(step.node) or step.node.subgraphs)
 
 
 class Watched:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from npulab.equiv.judge import Finding
@@ -12,7 +13,9 @@ from npulab.equiv.verdict import Location
 from npulab.ir import Node, Trait, has_trait
 
 
-def locate(alignment: Alignment, region: Region, pair: Pair, finding: Finding) -> Location:
+def locate(
+    alignment: Alignment, region: Region, pair: Pair, finding: Finding, sound: Collection[Step] = ()
+) -> Location:
     """In a pair that differs, within its region: the first new value that matches nothing and serves nothing else."""
     before, after = alignment.before, alignment.after
     others = [each.pair for each in alignment.regions if each is not region and not each.is_output]
@@ -21,6 +24,7 @@ def locate(alignment: Alignment, region: Region, pair: Pair, finding: Finding) -
     def first(steps: list[Step], matched: set[Term]) -> Step | None:
         unmatched = [step for step in steps if step not in elsewhere and matched.isdisjoint(step.results)]
         telling = [step for step in unmatched if not has_trait(step.node, Trait.VIEW | Trait.SHAPE_ONLY)]
+        telling = [step for step in telling if step not in sound] or telling
         return next(iter(telling or unmatched), steps[-1] if steps else None)
 
     new = first(pair.new_steps, {term for term, own in alignment.origins.items() if own in alignment.partners})

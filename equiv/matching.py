@@ -8,8 +8,8 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from npulab.equiv.cache import Sample
-from npulab.equiv.pair import RejectedError
-from npulab.equiv.terms import Side, Term
+from npulab.equiv.pair import Pair, RejectedError
+from npulab.equiv.terms import Side, Step, Term, cone
 from npulab.ir import Array, DType, dtypes
 
 _SKETCH = 64
@@ -54,6 +54,27 @@ class Matcher:
                 array = self.sample[term]
                 groups[array.dtype, array.shape][term] = _sketch(array)
         return {key: (list(group), np.stack(list(group.values()))) for key, group in groups.items()}
+
+
+def right_but_for_shape(pair: Pair, sample: Sample) -> set[Step]:
+    """The steps behind values that both sides have, though in other shapes, as after lowering to a kernel's loops."""
+    old, new = ([term for step in steps for term in step.results] for steps in (pair.old_steps, pair.new_steps))
+    try:
+        arrays = sample.values([*old, *new])
+    except RejectedError:
+        return set()
+    groups: dict[tuple[DType, int], list[Term]] = defaultdict(list)
+    for term in old:
+        groups[arrays[term].dtype, arrays[term].size].append(term)
+    sketches = {term: _sketch(array) for term, array in arrays.items()}
+    twins: list[Term] = []
+    for term in new:
+        array = arrays[term]
+        others = [other for other in groups[array.dtype, array.size] if arrays[other].shape != array.shape]
+        if others and np.unique(sketches[term]).size > 1:
+            distances = _distances(np.stack([sketches[other] for other in others]), sketches[term], array.dtype)
+            twins += [term, others[distances.argmin()]] if distances.min() <= 1 else []
+    return set(cone(twins, pair.leaves.__contains__)[0])
 
 
 def _op(term: Term) -> str | None:

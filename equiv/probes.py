@@ -78,7 +78,10 @@ class Probe:
         if slot.dtype in dtypes.FLOATS:
             return _as_floats(rng, np.asarray(self.floats(rng, slot), np.float64), slot)
         array = np.asarray(self.integers(rng, slot))
-        return np.asarray(array % 2 != 0) if slot.dtype == dtypes.BOOL else _as_integers(rng, array, slot, self)
+        if slot.dtype != dtypes.BOOL:
+            return _as_integers(rng, array, slot, self)
+        bits = array if self.integers in (_mask, _zeros, _ones) else _bits(rng, slot)
+        return np.asarray(np.clip(bits, np.ceil(max(slot.domain.low, 0)), min(slot.domain.high, 1) // 1), bool)
 
 
 def _as_floats(rng: Generator, array: Array, slot: Slot) -> Array:
@@ -253,6 +256,8 @@ _FURTHER = (
     Probe("negative values", partial(_uniform, low=-4, high=0), partial(_whole, low=-9, high=-1)),
     Probe("positive values of many magnitudes", partial(_spread, low=-4, high=4, signs=[1]), _positive),
     Probe("values between 1 and 4", partial(_uniform, low=1, high=4), _bits),
+    Probe("values close to -50,000", partial(_normal, scale=100, offset=-5e4), _mask),
+    Probe("values close to 50,000", partial(_normal, scale=100, offset=5e4), _mask),
     Probe("all ones", _ones, _ones),
     Probe("halves", lambda rng, slot: _small(rng, slot) / 2, partial(_huge, least=20, most=31)),
     Probe("values of many magnitudes", partial(_spread, low=-6, high=5), partial(_huge, least=52, most=63)),

@@ -37,6 +37,13 @@ class Region:
         )
         return not (old - new and new - old)
 
+    def deepened(self) -> Region:
+        """The region with the producers of its leaves taken in."""
+        inner = {term for term in self.read_for_values if term.step}
+        earlier = {each for term in inner if term.step for each in term.step.reads if each.value.elements is None}
+        leaves = (earlier | set(self.pair.leaves)) - inner
+        return Region(Pair(self.pair.before, self.pair.after, leaves), self.end, self.is_output)
+
     def form(self, side: Side) -> object:
         """Equal for regions that differ only in where they are, as the same rewrite in each layer does."""
         numbers: dict[Term | None, object] = {None: None}

@@ -12,7 +12,7 @@ import pytest
 import npulab
 from npulab.ir import Graph, GraphBuilder
 from npulab.ir.kernel_builder import KernelBuilder
-from npulab.ir.loop_nest import View
+from npulab.ir.loop_nest import LoopNest, View
 from npulab.passes import EquivalenceError, Pass, PostcheckError, RewritePass
 from npulab.passes.kernel import BroadcastConstToStore, KernelPass, PowSubstitution
 
@@ -296,4 +296,16 @@ def test_13_a_broadcast_operand_of_a_batched_matmul_lacks_its_batch_offset():
         return LowerTo(k.build())
 
     passes(graph, fused(5))
-    assert caught(graph, fused(0)).endswith(" in product")
+    assert caught(graph, fused(0)) == "biases in product"
+
+
+def test_a_fault_in_the_middle_of_a_kernel_with_merged_axes_is_found_there():
+    b = GraphBuilder()
+    x = b.input("x", "float32", (2, 3, 8))
+    gated = b.op("Mul", b.op("Tanh", b.op("Add", x, np.arange(8, dtype="float32") / 8)), x)
+    graph = b.build(b.op("Sigmoid", b.op("Sub", gated, x, name="culprit"), name="last"))
+    lowered = npulab.optimize(graph, ["fuse-kernels"]).graph
+    nest = LoopNest.of(lowered.node("last"))
+    wrong = nest.with_nodes([replace(n, op="kernel.Add") if n.name == "culprit" else n for n in nest.body.nodes])
+    lowered = replace(lowered, nodes=[replace(lowered.node("last"), attrs=wrong.attrs)])
+    assert caught(graph, LowerTo(lowered)) == "culprit in last"
