@@ -40,7 +40,7 @@ def _first_wrong_op(before: Graph, after: Graph, name: str, feeds: Mapping[str, 
     """
     new = _traced(after, name, feeds)
     if new is None or new.failed:
-        return new.failed if new else None
+        return None if new is None else new.failed
     old = _traced(before, name, feeds) or _Trace()
     for op, sums in new.sums.items():
         if len(old.sums[op]) == len(sums):

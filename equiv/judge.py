@@ -176,6 +176,8 @@ class _Trial:
         typical = np.nan_to_num(np.quantile(rounding[:: max(rounding.size // 1024, 1)], 0.25), posinf=0)
         floor = 2 * eps * size + rounding / 4 + 4 * typical + float(dtypes.info(a.dtype).smallest_subnormal)
         floor += np.finfo(np.float32).tiny if a.dtype != dtypes.FLOAT64 else np.finfo(np.float64).tiny
+        # 1 + tanh(-25) is 0 in float64 too, so no gap between the runs shows what that cancellation lost.
+        floor += 2.0**-48 * min(max(self._largest_inputs, default=0), _LARGEST_ORDINARY)
         suspects = np.flatnonzero((gap > floor) & (visible > gap / 8))
         blurred = int(np.count_nonzero((visible > _GROSS * size) & ~(rounding < _GROSS * largest)))
         band = floor[suspects]
@@ -255,17 +257,17 @@ class _Trial:
         return _take(runs[0][output], places), _take(runs[1][output], places)
 
     @cached_property
-    def _magnitudes(self) -> list[Array]:
-        return [np.abs(array).astype(np.float64) for term, array in self.feeds.items() if term.is_real and array.size]
+    def _largest_inputs(self) -> list[float]:
+        arrays = [array for term, array in self.feeds.items() if term.is_real and array.size]
+        return [float(np.nan_to_num(float(np.abs(array).max()), nan=math.inf, posinf=math.inf)) for array in arrays]
 
     @cached_property
     def _has_special_inputs(self) -> bool:
-        return not all(np.isfinite(array).all() for array in self._magnitudes)
+        return math.inf in self._largest_inputs
 
     @cached_property
     def _is_ordinary(self) -> bool:
-        largest = [array.max() for array in self._magnitudes]
-        return all(each <= _LARGEST_ORDINARY and not 0 < each < _SMALLEST_ORDINARY for each in largest)
+        return all(each <= _LARGEST_ORDINARY and not 0 < each < _SMALLEST_ORDINARY for each in self._largest_inputs)
 
     def _report(self, output: int, difference: Difference, clarity: float) -> None:
         self.outcome.findings.append(Finding(output, difference, clarity))
