@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NoReturn, final
+from typing import Any, ClassVar, NoReturn, final
 
 import numpy as np
 
@@ -155,6 +155,9 @@ class Graph:
     after: tuple[str, ...] = ()
     # What front ends and passes recorded about the graph, such as the source's opset.
     marks: Mapping[str, Any] = field(default_factory=lambda: NOTHING)
+
+    # How a notebook draws a graph. The package sets it, since the IR knows nothing of pictures.
+    _repr_svg_: ClassVar[Callable[[Graph], str]]
 
     def __post_init__(self) -> None:
         for name in ("inputs", "nodes", "outputs", "after"):

@@ -12,7 +12,7 @@ from npulab.ir import InputError, NpulabError
 from npulab.ir.text import printable, text_table
 
 if TYPE_CHECKING:
-    from npulab.passes import PassError
+    from npulab.passes import PassError, Result
 
 
 def _list_passes(wanted: bool) -> None:
@@ -30,6 +30,9 @@ def _list_passes(wanted: bool) -> None:
 def command(
     model: options.Model,
     output: Annotated[str | None, typer.Option("--output", "-o", metavar="OUT", help="Where to save it.")] = None,
+    report: Annotated[
+        str | None, typer.Option(metavar="FILE.html", help="Write a page about each pass, even if one fails.")
+    ] = None,
     shape: options.ShapeOption = None,
     to: Annotated[str, typer.Option(metavar="graph|device|kernel|tile", help="The level to lower it to.")] = "graph",
     passes: Annotated[
@@ -52,9 +55,13 @@ def command(
     """Rewrite a model with every pass checked, and print a row for each pass."""
     from npulab.files import load, save
     from npulab.ir.npz import load_arrays
+    from npulab.viz.page import suffix_of
 
     shapes, limits = options.parse_shapes(shape), options.parse_ranges(ranges)
     options.require_writable(output)
+    options.require_writable(report)
+    if report is not None:
+        suffix_of(report, ".html")
     if output and Path(output).suffix.lower() != ".npug" and to in ("device", "kernel", "tile"):
         raise InputError(f"ONNX cannot hold the {to} level; save it as {Path(output).stem}.npug")
     graph, samples = load(model), [load_arrays(path) for path in inputs or ()]
@@ -80,10 +87,25 @@ def command(
                 progress=lambda name, number, count: show(f"{name} ({number + 1} of {count})"),
             )
     except PassError as error:
-        raise typer.Exit(_report_failure(error, output, as_json)) from None
+        status = _report_failure(error, output, as_json)
+        try:
+            _write_page(error, report)
+        except NpulabError as problem:  # the pass's failure keeps its exit status
+            options.tell(f"npulab: {printable(problem)}")
+        raise typer.Exit(status) from None
     if output:
         save(result.graph, output)
     options.print_json(result.to_dict()) if as_json else print(result)
+    _write_page(result, report)
+
+
+def _write_page(outcome: "Result | PassError", path: str | None) -> None:
+    if path is not None:
+        from npulab.viz import save_report
+
+        with working("writing the report"):
+            save_report(outcome, path)
+        options.tell(f"the report is in {printable(path)}")
 
 
 def _report_failure(error: "PassError", output: str | None, as_json: bool) -> int:

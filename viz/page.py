@@ -1,0 +1,58 @@
+"""The frame of an offline page, and the writing of text files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from html import escape
+from pathlib import Path
+
+from npulab.ir import InputError
+from npulab.ir.files import PathLike, replacing
+from npulab.ir.text import printable
+
+_STYLE = """
+body { font: 14px/1.45 system-ui, sans-serif; color: #1b1f24; background: #fff; margin: 24px auto; padding: 0 20px;
+  max-width: 1240px; overflow-wrap: anywhere }
+h1 { font-size: 22px } h2 { font-size: 17px; margin-top: 28px }
+table { border-collapse: collapse; margin: 10px 0; font-variant-numeric: tabular-nums; overflow-wrap: normal }
+th, td { padding: 3px 10px; border-bottom: 1px solid #d8dee4; vertical-align: top }
+details { border-top: 1px solid #d8dee4; padding: 6px 0 } summary { cursor: pointer }
+img { max-width: 100% } a { color: #0b5cad } .wide { overflow-x: auto } .faint { color: #59636e }
+.number { text-align: right; white-space: nowrap } .change { padding-left: 0; white-space: nowrap; font-size: 12px }
+.good { color: #17692f } .bad { color: #c40f1e } .doubt { color: #8a5d00 }
+.banner { padding: 10px 14px; border-left: 5px solid; background: #f6f8fa }
+"""
+# Whatever a name holds, the page runs no script and fetches nothing.
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+
+
+def text(item: object) -> str:
+    return escape(printable(item))
+
+
+def page(title: str, parts: Iterable[str]) -> str:
+    head = (
+        f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f'<meta name="viewport" content="width=device-width"><title>{text(title)}</title><style>{_STYLE}</style>'
+    )
+    return "\n".join([f'<!DOCTYPE html><html lang="en"><head>{head}</head><body>', *parts, "</body></html>\n"])
+
+
+def wide(content: str) -> str:
+    return f'<div class="wide">{content}</div>'
+
+
+def section(anchor: str, summary: str, content: str) -> str:
+    """Closed until it is clicked or a link leads into it, so a browser need not lay it out. Both texts are HTML."""
+    return f'<details><summary>{summary}</summary><div id="{anchor}">{content}</div></details>'
+
+
+def suffix_of(path: PathLike, *allowed: str) -> str:
+    if (suffix := Path(path).suffix.lower()) not in allowed:
+        raise InputError(f"cannot write {path}: its name must end in {' or '.join(allowed)}")
+    return suffix
+
+
+def write_text(path: PathLike, content: str) -> None:
+    with replacing(Path(path).expanduser()) as scratch:
+        scratch.write_text(content, encoding="utf-8")

@@ -1,0 +1,177 @@
+"""One offline page about a run of passes."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from npulab.equiv import Verdict
+from npulab.hw_model import Estimate, Table, cost_change
+from npulab.ir import Array, Graph, InputError
+from npulab.ir.files import PathLike
+from npulab.ir.text import html_table, spell_bytes
+from npulab.passes import PassError, Result, Step
+from npulab.viz.change import draw_change
+from npulab.viz.drawing import draw
+from npulab.viz.figure import Plot
+from npulab.viz.page import page, section, suffix_of, text, wide, write_text
+from npulab.viz.plot_latency import plot_roofline, plot_timeline
+from npulab.viz.plot_storage import plot_buffers, plot_memory
+
+_TONES = {"equivalent": "good", "unchanged": "faint", "different": "bad", "failed": "bad"}
+_MOST_NOTES, _MOST_ROWS = 20, 12
+
+
+class _State(NamedTuple):
+    graph: Graph
+    cost: Estimate | None
+
+    @property
+    def figures(self) -> tuple[float | None, ...]:
+        cost = self.cost
+        return len(self.graph.nodes), cost and cost.peak_bytes["gm"], cost and _traffic(cost), cost and cost.latency_us
+
+
+_COLUMNS: dict[str, Callable[[float], str]] = {
+    "nodes": "{:,.0f}".format,
+    "peak memory": spell_bytes,
+    "bytes moved": spell_bytes,
+    "latency": "{:,.1f} µs".format,
+}
+
+
+def save_report(outcome: Result | PassError, path: PathLike) -> None:
+    """Write what `optimize` gave, or the error that it raised, as one .html page that needs no network."""
+    if not isinstance(outcome, Result | PassError):
+        raise InputError(f"save_report takes what optimize gives or raises, not {type(outcome).__name__}")
+    suffix_of(path, ".html")
+    result, failure = (outcome.result, outcome) if isinstance(outcome, PassError) else (outcome, None)
+    states = [_State(result.original, result.original_estimate), *(_State(s.graph, s.estimate) for s in result.steps)]
+    title = f"Passes on {result.original.name}"
+    parts = [f"<h1>{text(title)}</h1>", _banner(result, failure), wide(_table(result, failure, states))]
+    parts.append(f'<p class="faint">{text(_footnote(result))}</p>')
+    parts += _failure(failure) if failure else []
+    told = [_step(number, step, states[number].cost) for number, step in enumerate(result.steps) if _has_story(step)]
+    parts += ["<h2>What each pass did</h2>", *told] if told else []
+    parts += [f"<h2>The last{' good' * bool(failure)} graph</h2>", *_last(states[-1])]
+    write_text(path, page(title, parts))
+
+
+def _traffic(cost: Estimate) -> int:
+    return sum(
+        size * kernel.runs for kernel in cost.kernels for path, size in kernel.path_bytes.items() if "gm" in path
+    )
+
+
+def _has_story(step: Step) -> bool:
+    return step.changed or step.rolled_back or bool(step.notes)
+
+
+def _banner(result: Result, failure: PassError | None) -> str:
+    if failure:
+        is_doubt = failure.verdict is not None and failure.verdict.status == "inconclusive"
+        tone, head, rest = "doubt" if is_doubt else "bad", "Stopped", str(failure)
+    elif result.verdict is None:
+        tone, head, rest = "doubt", "Not checked", "the results before and after the passes were not compared"
+    else:
+        tone, head = _TONES.get(result.verdict.status, "doubt"), result.verdict.status.capitalize()
+        rest = f"the last graph against the first; {result.verdict.reason}"
+    if undone := [step.name for step in result.steps if step.rolled_back]:
+        rest += f". Rolled back as inconclusive: {', '.join(undone)}"
+    return f'<p class="banner {tone}"><b>{head}</b>: {text(rest)}</p>'
+
+
+def _footnote(result: Result) -> str:
+    error = "The error is the largest difference on ordinary inputs, as a share of the largest value."
+    if (cost := result.original_estimate) is None:
+        return f"{error} The original has no estimate: {result._start.cost}"
+    shapes = ", ".join(map(repr, cost.graph.inputs[:4])) + ", ..." * (len(cost.graph.inputs) > 4)
+    return (
+        f"{error} Bytes and latency are estimates for {cost.chip.name}, at {shapes or 'no inputs'}. "
+        "Peak memory includes the weights, and the bytes moved are those between global memory and the cores."
+    )
+
+
+def _table(result: Result, failure: PassError | None, states: Sequence[_State]) -> str:
+    rows = [_row("(original)", "", None, states[0], states[0], "")]
+    for number, step in enumerate(result.steps):
+        name = f'<a href="#step-{number}">{text(step.name)}</a>' if _has_story(step) else text(step.name)
+        verdict = step.verdict if step.changed else None
+        rows.append(_row(name, step.outcome, verdict, states[number], states[number + 1], f"{step.seconds:.2f} s"))
+    if failure:
+        status = "failed" if failure.verdict is None or failure.verdict else failure.verdict.status
+        name = f'<a href="#failure">{text(failure.pass_name)}</a>'
+        rows.append(f'<tr><td>{name}</td><td class="{_TONES.get(status, "doubt")}" colspan="11">{status}</td></tr>')
+    else:
+        status = "not checked" if result.verdict is None else result.verdict.status
+        total = f"{sum(step.seconds for step in result.steps):.2f} s"
+        rows.append(_row("<b>first against last</b>", status, result.verdict, states[0], states[-1], total))
+    head = '<th align="left">pass</th><th align="left">verdict</th><th class="number">error</th>'
+    head += "".join(f'<th class="number">{name}</th><th></th>' for name in _COLUMNS) + '<th class="number">time</th>'
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{''.join(rows)}</tbody></table>"
+
+
+def _row(name: str, outcome: str, verdict: Verdict | None, old: _State, new: _State, time: str) -> str:
+    error = "" if verdict is None else f"{verdict.error:.1e}" if verdict.error else "0"
+    cells = [f'<td>{name}</td><td class="{_TONES.get(outcome, "doubt")}">{outcome}</td><td class="number">{error}</td>']
+    for spell, was, now in zip(_COLUMNS.values(), old.figures, new.figures):
+        change = 0 if was is None or now is None else now - was
+        said = "" if spell(abs(change)) == spell(0) else ("+" if change > 0 else "&minus;") + spell(abs(change))
+        cells.append(f'<td class="number">{"-" if now is None else spell(now)}</td>')
+        cells.append(f'<td class="change {"doubt" if change > 0 else "good"}">{said}</td>')
+    look = ' class="faint"' * (outcome == "unchanged")
+    return f'<tr{look}>{"".join(cells)}<td class="number">{time}</td></tr>'
+
+
+def _failure(failure: PassError) -> Iterator[str]:
+    yield f'<h2 id="failure">Why {text(failure.pass_name)} failed</h2>'
+    if failure.verdict is None or failure.verdict:
+        yield f"<p>It {text(failure.reason)}</p>"
+    if failure.verdict is not None:
+        yield wide(failure.verdict._repr_html_())
+        if inputs := failure.verdict.counterexample:
+            rows = [(name, f"{array.dtype}{list(array.shape)}", _start_of(array)) for name, array in inputs.items()]
+            yield wide(html_table(("counterexample", "type", "values"), rows[:_MOST_ROWS]))
+    if failure.rejected is not None:
+        yield wide(draw_change(failure).svg)
+
+
+def _start_of(array: Array) -> str:
+    return ", ".join(map(str, array.flat[:8])) + ", ..." * (array.size > 8)
+
+
+def _step(number: int, step: Step, cost_before: Estimate | None) -> str:
+    parts = []
+    if step.verdict is not None and (step.changed or step.rolled_back):
+        parts.append(wide(step.verdict._repr_html_()))
+    if step.notes:
+        more = [f"and {len(step.notes) - _MOST_NOTES:,} more notes"] * (len(step.notes) > _MOST_NOTES)
+        parts.append(f"<ul>{''.join(f'<li>{text(note)}</li>' for note in (*step.notes[:_MOST_NOTES], *more))}</ul>")
+    if step.changed and cost_before and step.estimate:
+        *moved, _ = cost_change(cost_before, step.estimate)
+        parts += [wide(Table(moved[:_MOST_ROWS])._repr_html_())] if moved else []
+    if step.changed or step.rolled_back:
+        parts.append(
+            wide(draw_change(step.before, step.rejected or step.graph, step.verdict if step.rolled_back else None).svg)
+        )
+    counts = f"{len(step.before.nodes):,} to {len(step.graph.nodes):,} nodes"
+    summary = (
+        f'<b>{text(step.name)}</b> <span class="{_TONES.get(step.outcome, "doubt")}">{step.outcome}</span>, {counts}'
+    )
+    return section(f"step-{number}", summary, "".join(parts))
+
+
+def _last(state: _State) -> Iterator[str]:
+    yield section("graph", "<b>Picture</b>", wide(draw(state.graph).svg))
+    if state.cost is not None:
+        yield section("estimate", "<b>Estimate</b>, and how far to trust it", wide(state.cost._repr_html_()))
+        plots: dict[str, Callable[[Estimate], Plot]] = {
+            "Roofline": plot_roofline,
+            "Pipes": plot_timeline,
+            "Memory plan": plot_memory,
+            "Buffers": plot_buffers,
+        }
+        for name, plot in plots.items():
+            content = base64.b64encode(plot(state.cost).encoded("svg", 150)).decode()
+            yield f'<p><img alt="{name}" src="data:image/svg+xml;base64,{content}"></p>'
