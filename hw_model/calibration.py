@@ -14,11 +14,10 @@ import numpy as np
 
 from npulab.hw_model.chip import Accuracy, Chip
 from npulab.hw_model.chip_file import ChipLike, built_in_name, load_chip
-from npulab.hw_model.coefficients import EFFECTS, Coefficients
 from npulab.hw_model.fitting import FOLDS, Sample, fit, predict
 from npulab.hw_model.measurements import Measurement, read_measurements
 from npulab.hw_model.table import Table
-from npulab.hw_model.trust import main_dtype
+from npulab.hw_model.trust import is_batched, main_dtype, tensor_bytes
 from npulab.hw_model.vendor_ops import launch_of
 from npulab.hw_model.work import Matmul, Work
 from npulab.ir import InputError, NpulabError, UnsupportedError
@@ -28,6 +27,7 @@ from npulab.ir.text import printable
 CROSS_VALIDATED, TRANSFER = "cross-validated", "transfer"
 # Fewer kernels of a dtype than this say nothing about it.
 _ENOUGH = 3
+_CUBE_KINDS = ("matmul", "convolution")
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,6 +36,7 @@ class Calibration:
     # A row for each kernel. No prediction comes from a fit that saw the kernel.
     points: Table
     skipped: Mapping[str, int]  # how many rows were left out, by reason
+    advice: tuple[str, ...] = ()
 
     @property
     def errors(self) -> Table:
@@ -51,6 +52,7 @@ class Calibration:
             "coefficients": asdict(self.chip.coefficients),
             "errors": self.errors,
             "skipped": dict(self.skipped),
+            "advice": list(self.advice),
             "points": self.points,
         }
 
@@ -59,6 +61,7 @@ class Calibration:
         return [
             f"Absolute error in percent. Cross-validation holds out whole shapes, in {FOLDS} folds.",
             *([printable(f"Left out: {left_out}.")] if left_out else []),
+            *map(printable, self.advice),
         ]
 
     def __str__(self) -> str:
@@ -84,6 +87,8 @@ def calibrate(
     input and N weights fit). `sources` maps the sources to fit to their cache states; the others then test transfer.
     The fit starts from neutral priors, or with `refine` from the chip's own coefficients.
     """
+    if not isinstance(sources, Mapping | None):
+        raise InputError(f'sources maps names to cache states, as in {{"mine": "cold"}}, and cannot be {sources!r}')
     chip, sources = load_chip(chip), dict(sources or {})
     for state in (cache, *sources.values()):
         if not re.fullmatch(r"cold|warm|network|loop:[0-9]{1,9}", state):
@@ -97,22 +102,38 @@ def calibrate(
         reasons = ", ".join(f"{count} {reason}" for reason, count in skipped.items())
         raise InputError(f"{path} has no kernel to fit {chip.name} to" + (f"; left out: {reasons}" if reasons else ""))
 
-    points = Table()
+    origin = f"npulab calibrate, on {len(samples)} kernels of {', '.join(sources) or Path(path).name}"
+    points, advice, given = Table(), [], chip
+    accuracy = list(chip.accuracy) if chip.fitted_on == chip.name else []
+    if not sources and len(pooled := {row.source for row in samples}) > 1:
+        advice.append(f"{len(pooled)} sources were fitted as one, with the cache state {cache}; see --source.")
     for unit in ("cube", "vector"):
         if chosen := {row: sample for row, sample in samples.items() if sample.unit == unit}:
-            neutral = {name: getattr(Coefficients, name) for name in EFFECTS if EFFECTS[name]["unit"] == unit}
-            prior = chip if refine else replace(chip, coefficients=replace(chip.coefficients, **neutral))
-            chip, held_out = fit(list(chosen.values()), prior)
-            points += [_point(CROSS_VALIDATED, chip, *pair, time) for pair, time in zip(chosen.items(), held_out)]
-    origin = f"npulab calibrate, on {len(samples)} kernels of {', '.join(sources) or Path(path).name}"
+            chip, held_out = fit(list(chosen.values()), chip, refine)
+            fresh = Table(_point(CROSS_VALIDATED, chip, *pair, time) for pair, time in zip(chosen.items(), held_out))
+            points += fresh
+            accuracy = [entry for entry in accuracy if (entry.kind in _CUBE_KINDS) != (unit == "cube")]
+            accuracy += _accuracy(fresh)
+            if given.sources.get("coefficients") != origin:  # else it has seen these rows
+                advice += _if_worse(unit, fresh, chosen, given, refine)
+            elif refine:
+                advice.append(f"The {unit} unit's error is too low: the fit started from one to these same rows.")
     credit = {**chip.sources, "coefficients": origin}
-    chip = replace(chip, fitted_on=chip.name, accuracy=_accuracy(points), sources=credit)
+    chip = replace(chip, fitted_on=chip.name, accuracy=tuple(accuracy), sources=credit)
 
     for name, group in others.items():
         target = replace(load_chip(name), coefficients=chip.coefficients) if name else chip
         for row, sample in _samples(group, target, sources, cache, skipped).items():
             points.append(_point(TRANSFER, target, row, sample, predict(sample, target)))
-    return Calibration(chip, points, dict(skipped))
+    return Calibration(chip, points, dict(skipped), tuple(advice))
+
+
+def _if_worse(unit: str, fitted: Table, samples: Mapping[Measurement, Sample], given: Chip, refine: bool) -> list[str]:
+    before = Table(_point(TRANSFER, given, row, sample, predict(sample, given)) for row, sample in samples.items())
+    old, new = _summary(before)["median"], _summary(fitted)["median"]
+    remedy = "measure more kernels" + ("" if refine else ", or try --refine")
+    worse = f"On the {unit} unit the median error is {new}%, and {given.name} as it was gets {old}%: {remedy}."
+    return [worse] if new > old else []
 
 
 def _split(
@@ -170,6 +191,8 @@ def _point(test: str, chip: Chip, row: Measurement, sample: Sample, predicted_us
         "kind": sample.kind,
         "dtype": main_dtype(sample.work),
         "shapes": "; ".join("x".join(map(str, shape)) or "1" for shape in row.input_shapes),
+        "bytes": tensor_bytes(sample.work),
+        "batched": is_batched(sample.work),
         "measured_us": row.duration_us,
         "predicted_us": predicted_us,
         "error_percent": 100 * (predicted_us / row.duration_us - 1),
@@ -192,12 +215,13 @@ def _accuracy(points: Table) -> tuple[Accuracy, ...]:
     """On the cube each dtype has a rate of its own, and so its own error."""
 
     def entry(kind: str, dtypes: tuple[str, ...], rows: Table) -> Accuracy:
-        return Accuracy(kind, dtypes, **_summary(rows), shortest_us=min(row["measured_us"] for row in rows))
+        sizes, batched = [row["bytes"] for row in rows], sum(row["batched"] for row in rows) >= _ENOUGH
+        return Accuracy(kind, dtypes, **_summary(rows), least_bytes=min(sizes), most_bytes=max(sizes), batched=batched)
 
     entries = []
     for (kind,), group in _grouped(points, "kind").items():
         by_dtype = {key[0]: rows for key, rows in _grouped(group, "dtype").items() if len(rows) >= _ENOUGH}
-        if kind in ("matmul", "convolution"):
+        if kind in _CUBE_KINDS:
             entries += [entry(kind, (dtype,), rows) for dtype, rows in by_dtype.items()]
         elif by_dtype:
             entries.append(entry(kind, tuple(by_dtype), group))

@@ -26,7 +26,10 @@ class Accuracy:
     rows: int
     median: float
     p90: float
-    shortest_us: float = 0.0  # of the kernels that were measured
+    # What the measured kernels covered: the bytes that one reads and writes, and whether matmuls had a batch.
+    least_bytes: int = 0
+    most_bytes: int = 2**62
+    batched: bool = False
 
 
 @dataclass(frozen=True, repr=False)

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import tomllib
+import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from functools import cache
@@ -25,7 +26,7 @@ FOLDER = Path(__file__).parent / "chips"
 BUILT_IN = tuple(sorted(path.stem for path in FOLDER.glob("*.toml")))
 _ALIASES = {"310p3": "310p", "950pr9589": "950pr"}
 _UNITS = {"": 1, "b": 1, "kib": 2**10, "mib": 2**20, "gib": 2**30}
-_SECTIONS = ("version", "name", "base", "fitted_on", "coefficients", "accuracy", "sources")
+_SECTIONS = ("version", "name", "base", "fitted_on", "digest", "coefficients", "accuracy", "sources")
 _NEEDED_PATHS = ("gm->l1", "l1->l0a", "l1->l0b", "gm->ub", "ub->gm")
 
 
@@ -42,23 +43,36 @@ def load_chip(chip: ChipLike = "910b2", /, **changes: Any) -> Chip:
         changes = {name.strip(): text.strip() for name, text in pairs} | changes
     if not isinstance(chip, Chip):
         name = built_in_name(chip) if isinstance(chip, str) else None
+        if name is None and "=" in str(chip) and not os.path.exists(chip):
+            raise InputError(f"name the chip before the figures that change, as in 910b2,{chip}")
         if name is None and not os.path.exists(chip) and not Path(chip).suffix:
             raise InputError(f"no chip is named {str(chip)!r}; give a chip file or one of {', '.join(BUILT_IN)}")
         chip = _built_in(name) if name else _read(Path(chip))
     return _changed(chip, changes) if changes else chip
 
 
-def save_chip(chip: Chip, path: PathLike) -> None:
+def save_chip(chip: ChipLike, path: PathLike) -> None:
+    """Write a chip file that has every figure, and needs no base."""
+
     def lines(table: Mapping[str, Any]) -> list[str]:
         return [f"{name} = {json.dumps(item, ensure_ascii=False)}" for name, item in table.items()]
 
+    chip = load_chip(chip)
+    figures, effects = {name: getattr(chip, name) for name in FIGURES}, asdict(chip.coefficients)
     text = lines({"version": VERSION, "name": chip.name, "fitted_on": chip.fitted_on})
-    text += lines({name: _spelled(name, getattr(chip, name)) for name in FIGURES})
-    text += ["", "[sources]", *lines(chip.sources), "", "[coefficients]", *lines(asdict(chip.coefficients))]
+    text += lines({"digest": _digest(figures | effects)})
+    text += lines({name: _spelled(name, figure) for name, figure in figures.items()})
+    text += ["", "[sources]", *lines(chip.sources), "", "[coefficients]", *lines(effects)]
     for accuracy in chip.accuracy:
         text += ["", "[[accuracy]]", *lines(asdict(accuracy))]
     with replacing(path) as scratch:
         scratch.write_text("\n".join(text) + "\n", encoding="utf-8")
+
+
+def _digest(numbers: Mapping[str, Any]) -> str:
+    """Tells whether a file still has the figures and coefficients that its accuracy was measured with."""
+    plain = {name: item if name == "paths" else float(item) for name, item in numbers.items()}
+    return f"{zlib.crc32(json.dumps(plain, sort_keys=True).encode()):08x}"
 
 
 def _spelled(name: str, figure: Any) -> Any:
@@ -90,9 +104,9 @@ def _read(path: Path) -> Chip:
 
 
 def _from_table(table: dict[str, Any], stem: str) -> Chip:
-    _require_known(table, (*FIGURES, *_SECTIONS), "field")
-    if table.get("version", VERSION) != VERSION:
+    if str(table.get("version", VERSION)) != str(VERSION):
         raise InputError(f"it has version {table['version']!r}, and this npulab reads version {VERSION}")
+    _require_known(table, (*FIGURES, *_SECTIONS), "field")
     for section in ("coefficients", "sources"):
         if not isinstance(table.setdefault(section, {}), dict):
             raise InputError(f"{section} must be a table")
@@ -112,10 +126,13 @@ def _from_table(table: dict[str, Any], stem: str) -> Chip:
     inherited = {name: text for name, text in chip.sources.items() if name not in figures}
     # A base's measured error does not hold for a chip that differs from it, even under the same name.
     fitted_on = f"the built-in {name}" if name == chip.fitted_on and (figures or effects) else chip.fitted_on
+    fitted_on = str(table.get("fitted_on", fitted_on))
+    if fitted_on == name and table.get("digest") not in (None, _digest(figures | effects)):
+        fitted_on = f"{name} before its file was edited"
     return replace(
         chip,
         coefficients=replace(chip.coefficients, **effects),
-        fitted_on=str(table.get("fitted_on", fitted_on)),
+        fitted_on=fitted_on,
         accuracy=_accuracy(table["accuracy"]) if "accuracy" in table else chip.accuracy,
         sources=inherited | {name: str(text) for name, text in table["sources"].items()},
     )
@@ -135,7 +152,9 @@ def _changed(chip: Chip, changes: Mapping[str, Any]) -> Chip:
 def _require_known(given: Collection[str], known: Collection[str], what: str) -> None:
     for name in given:
         if name not in known:
-            close = [item for item in known if item.startswith(f"{name}_")] or difflib.get_close_matches(name, known, 1)
+            typed = name.lower()
+            close = [item for item in known if item.startswith(f"{typed}_")]
+            close = close or difflib.get_close_matches(typed, known, 1)
             hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(known)}"
             raise InputError(f"unknown {what} {name!r}; {hint}")
 
@@ -185,7 +204,9 @@ def _accuracy(entries: Any) -> tuple[Accuracy, ...]:
                 int(entry["rows"]),
                 float(entry["median"]),
                 float(entry["p90"]),
-                float(entry.get("shortest_us", 0)),
+                int(entry.get("least_bytes", Accuracy.least_bytes)),
+                int(entry.get("most_bytes", Accuracy.most_bytes)),
+                entry.get("batched") is True,
             )
             for entry in entries
         )

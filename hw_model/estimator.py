@@ -20,10 +20,14 @@ from npulab.hw_model.sizes import at_shapes, is_view, known_values
 from npulab.hw_model.subgraphs import bodies
 from npulab.hw_model.trust import Trust, main_dtype, trust
 from npulab.hw_model.work import Tiling
-from npulab.ir import Graph, InputError, Node, Shapes, Value, marks
+from npulab.ir import Graph, InputError, Node, Shapes, UnsupportedError, Value, marks
 from npulab.ir.dtypes import FLOAT32, REALS, as_dtype
 from npulab.ir.inference import map_values
 from npulab.ir.ops.control import CONTROL_OPS
+
+_CONVERSIONS = (
+    "each convolution on plain tensors pays for its own TransData; npulab opt chooses layouts that need fewer"
+)
 
 
 def estimate(
@@ -42,6 +46,8 @@ def estimate(
     """
     if not isinstance(graph, Graph):
         raise InputError(f"estimate takes a Graph, as npulab.load gives, not {type(graph).__name__}")
+    if not isinstance(tilings, Mapping | None):
+        raise InputError(f"tilings maps the names of kernels to tilings, and cannot be a {type(tilings).__name__}")
     chip = load_chip(chip)
     static, assumed = at_shapes(graph, shapes)
     if precision is not None:
@@ -70,8 +76,12 @@ def _cost(node: Node, launch: Launch, chip: Chip, warm: tuple[float, ...]) -> Ke
 
 def _narrowed(graph: Graph, precision: Any) -> Graph:
     """Only the types change: the result is for pricing, not for running."""
-    if (dtype := as_dtype(precision)) not in REALS:
-        raise InputError(f"precision must be a float type such as float16, not {dtype.name}")
+    try:
+        dtype = as_dtype(precision)
+    except UnsupportedError:
+        dtype = None
+    if dtype is None or dtype not in REALS:
+        raise InputError(f"precision must be a float type such as float16 or bfloat16, not {precision!r}")
     if graph.level in ("kernel", "tile"):
         raise InputError(f"the precision of a graph at the {graph.level} level is fixed")
 
@@ -116,6 +126,8 @@ class _Walk:
 
     def _launch(self, node: Node, launch: Launch, prefix: str, caveat: str) -> Kernel:
         name = prefix + node.name + (launch.part and f"/{launch.part}")
+        if launch.part.startswith("TransData"):
+            self.notes.append(_CONVERSIONS)
         if name in self.tilings:
             launch = replace(launch, tiling=self.tilings[name])
         # A kernel that repeats finds its operands in L2 after its first run.
@@ -127,7 +139,7 @@ class _Walk:
         fresh = sum(size for value, size in zip(launch.reads, work.read_bytes) if not self.l2.has_seen(value))
         self.l2.use((*whole, *(launch.reads if launch.part else node.outputs)), fresh + work.written_bytes)
         shapes = tuple(value.type.static_shape for value in launch.reads if value)
-        trusted = trust(self.chip, launch.kind, dtype, cost.latency_us, caveat)
+        trusted = trust(self.chip, launch.kind, work, caveat, name in self.tilings)
         return Kernel(
             name,
             launch.part.rstrip(string.digits) or node.op,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from npulab.hw_model.chip import Chip
-from npulab.hw_model.coefficients import EFFECTS
+from npulab.hw_model.coefficients import EFFECTS, Coefficients
 from npulab.hw_model.kernel_cost import Columns
 from npulab.hw_model.search import UNITS, search, select
 from npulab.hw_model.work import Matmul, Work
@@ -44,15 +44,16 @@ def predict(sample: Sample, chip: Chip) -> float:
     return float(search(sample.work, chip, sample.warm).times["latency"].min())
 
 
-def fit(samples: Sequence[Sample], prior: Chip) -> tuple[Chip, list[float]]:
+def fit(samples: Sequence[Sample], prior: Chip, refine: bool) -> tuple[Chip, list[float]]:
     """The chip fitted to samples of one unit, and each sample's latency under a fit that never saw its group.
 
-    The best tiling moves with the coefficients, so searching and fitting take turns.
+    The best tiling moves with the coefficients, so searching and fitting take turns. The fit starts from neutral
+    coefficients, or with `refine` from the chip's. One that no sample bears on keeps the chip's value either way.
     """
     unit, timing = samples[0].unit, UNITS[type(samples[0].work)][1]
     names = [name for name, effect in EFFECTS.items() if effect["unit"] == unit]
     measured = np.log([sample.duration_us for sample in samples])
-    origin = np.log([getattr(prior.coefficients, name) for name in names])
+    origin = np.log([getattr(prior.coefficients if refine else Coefficients(), name) for name in names])
     low, high = (np.log([EFFECTS[name][end] for name in names]) for end in ("low", "high"))
 
     def chip_at(point: Array) -> Chip:
@@ -82,10 +83,11 @@ def fit(samples: Sequence[Sample], prior: Chip) -> tuple[Chip, list[float]]:
     folds = _folds(samples)
     for fold in np.unique(folds):
         others = np.flatnonzero(folds != fold)
-        chip = chip_at(solve(pool, others, origin)) if len(others) else prior
+        chip = chip_at(solve(pool, others, origin)) if len(others) else chip_at(origin)
         for row in np.flatnonzero(folds == fold).tolist():
             held_out[row] = predict(samples[row], chip)
-    rounded = {name: float(f"{value:.4g}") for name, value in zip(names, np.exp(point))}
+    moved = np.abs(point - origin) > 1e-5
+    rounded = {name: float(f"{value:.4g}") for name, value, did in zip(names, np.exp(point), moved) if did}
     return replace(prior, coefficients=replace(prior.coefficients, **rounded)), held_out
 
 

@@ -70,6 +70,7 @@ class KernelCost:
         return {name: getattr(self, name) for name in plain} | {
             "flops": self.work.flops,
             "tiling": asdict(self.tiling),
+            "slots": [asdict(slot) for slot in self.slots],
             "path_bytes": dict(self.path_bytes),
             "pipe_us": dict(self.pipe_us),
         }

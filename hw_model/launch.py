@@ -14,9 +14,8 @@ from npulab.ir import Node, Value
 
 @dataclass(frozen=True)
 class Launch:
-    kind: (
-        str  # matmul, convolution, elementwise, reduction, normalization, pooling, transpose, movement, fused or other
-    )
+    # One of matmul, convolution, elementwise, reduction, normalization, pooling, transpose, movement, fused and other.
+    kind: str
     work: Work
     reads: Sequence[Value | None]  # the value behind each read of the work, so that L2 can be followed
     tiling: Tiling | None = None  # where the graph has fixed it

@@ -13,7 +13,7 @@ from npulab.hw_model.packing import lower_bound, pack
 from npulab.hw_model.sizes import at_shapes, is_view, known_values
 from npulab.hw_model.subgraphs import bodies
 from npulab.hw_model.work import round_up
-from npulab.ir import Graph, GraphError, Node, Shapes, Trait, Value, has_trait, marks
+from npulab.ir import Graph, GraphError, InputError, Node, Shapes, Trait, Value, has_trait, marks
 from npulab.ir.dtypes import BITS
 from npulab.ir.text import html_table, spell_bytes, text_table
 
@@ -70,6 +70,8 @@ _HEADER = ("activations", "lower bound", "weights")
 
 def plan_memory(graph: Graph, shapes: Shapes | None = None, *, in_place: bool = True) -> MemoryPlan:
     """Place every value, with nodes run in the graph's order. Offsets that the graph already has play no part."""
+    if not isinstance(graph, Graph):
+        raise InputError(f"plan_memory takes a Graph, as npulab.load gives, not {type(graph).__name__}")
     return plan_static(*at_shapes(graph, shapes), in_place=in_place)
 
 

@@ -31,6 +31,10 @@ def op_graph(op: str, operands: Iterable[Any], dtype: Any, attrs: dict[str, Any]
         else:
             builder.inputs.append(Value(builder.value_names.fresh(f"input{index}"), given))
             inputs.append(builder.inputs[-1])
+    if not builder.inputs:
+        raise InputError(
+            f"no operand of {op} is a tensor: a shape is a tuple, as in (8, 128), and a list is a constant"
+        )
     return builder.build(*builder.add(op, inputs, attrs, name=op).outputs, verify=False)
 
 
@@ -54,9 +58,9 @@ def estimate_op(
 
 
 def best_tilings(cost: Estimate, count: int = 5, *, kernel: str | None = None) -> Table:
-    """The fastest tilings of a kernel, which is the estimate's slowest unless one is named."""
-    if count < 1:
-        raise InputError(f"count must be at least 1, not {count}")
+    """The fastest tilings of a kernel, which unless named is the op's own, or a graph's slowest."""
+    if not isinstance(count, int | np.integer) or count < 1:
+        raise InputError(f"count must be whole and at least 1, not {count!r}")
     found = _search_again(cost, kernel)
     return _rows(found, found.ranking(), count)
 
@@ -76,6 +80,8 @@ def _search_again(cost: Estimate, name: str | None) -> Search:
     if not isinstance(cost, Estimate):
         raise InputError(f"give what estimate or estimate_op returned, not {type(cost).__name__}")
     kernels = [kernel for kernel in cost.kernels if name in (None, kernel.name)]
+    if len(cost.graph.nodes) == 1:  # a layout conversion may outlast the convolution that it serves
+        kernels = [kernel for kernel in kernels if kernel.name == cost.graph.nodes[0].name] or kernels
     if not kernels:
         raise InputError("the estimate has no kernel" + (f" named {name!r}" if name else ""))
     chosen = max(kernels, key=lambda kernel: kernel.latency_us)
@@ -96,10 +102,20 @@ def _rows(found: Search, indices: Iterable[int], count: int) -> Table:
 
 
 def cost_change(
-    before: Graph | Estimate, after: Graph | Estimate, chip: ChipLike = "910b2", shapes: Shapes | None = None
+    before: Graph | Estimate,
+    after: Graph | Estimate,
+    chip: ChipLike = "910b2",
+    shapes: Shapes | None = None,
+    *,
+    precision: Any = None,
 ) -> Table:
     """What a pass changed: a row for each op whose cost moved, the largest change first, and then the totals."""
-    sides = [side if isinstance(side, Estimate) else estimate(side, chip, shapes) for side in (before, after)]
+    if isinstance(before, Estimate) != isinstance(after, Estimate):
+        raise InputError("give two graphs or two estimates, so that both sides are priced alike")
+    sides = [
+        side if isinstance(side, Estimate) else estimate(side, chip, shapes, precision=precision)
+        for side in (before, after)
+    ]
 
     def row(op: str | None) -> dict[str, Any]:
         old, new = ([kernel.latency_us for kernel in side.kernels if op in (None, kernel.op)] for side in sides)

@@ -92,7 +92,8 @@ class Estimate:
             {name: getattr(kernel, name) for name in ("name", "op", "kind", "dtype", "runs", "latency_us")}
             | {"shapes": _spell_shapes(kernel), "bound": kernel.cost.bound, "tiling": str(kernel.tiling)}
             | {"cores": kernel.tiling.cores, "tails": "x".join(map(str, kernel.cost.tails))}
-            | {"flops": kernel.cost.work.flops, "roofline_us": kernel.cost.roofline_us}
+            | {"flops": kernel.cost.work.flops}
+            | {name: getattr(kernel.cost, name) for name in ("tiles", "memory_bytes", "roofline_us", "launch_us")}
             | {f"{pipe}_us": kernel.cost.pipe_us.get(pipe, 0.0) for pipe in PIPES}
             | {f"{name}_bytes": size for name, size in kernel.peak_bytes.items()}
             | {f"{path.replace('->', '_to_')}_bytes": kernel.path_bytes.get(path, 0) for path in paths}
@@ -126,6 +127,7 @@ class Estimate:
             "peak_bytes": self.peak_bytes,
             "memory": {name: getattr(self.memory, name) for name in ("peak_bytes", "lower_bound", "weight_bytes")},
             "fits": self.misfit is None,
+            "misfit": self.misfit and {name: getattr(self.misfit, name) for name in ("buffer", "needed", "size")},
             "free_nodes": dict(self.free),
             "notes": list(self.notes),
             "trust": self.trust,

@@ -92,7 +92,9 @@ def _evaluate(case: Case) -> dict[str, Any]:
         cost = estimate(graph, chip, shapes, precision=precision)
     except NpulabError as error:
         return {"error": str(error)}
-    row: dict[str, Any] = {"latency_us": cost.latency_us}
+    levels = {kernel.trust.level for kernel in cost.kernels}
+    weakest = next((level for level in ("guessed", "extrapolated", "measured") if level in levels), None)
+    row: dict[str, Any] = {"latency_us": cost.latency_us, "trust": weakest}
     row |= {f"peak_{name}_bytes": size for name, size in cost.peak_bytes.items()}
     if len(cost.kernels) == 1:
         row |= {"tiling": str(cost.kernels[0].tiling), "bound": cost.kernels[0].cost.bound}

@@ -30,14 +30,20 @@ def width(dtype: DType) -> float:
 
 def _require_counts(owner: object, *names: str) -> None:
     for name in names:
-        given = getattr(owner, name)
+        given, is_shape = getattr(owner, name), name in ("shape", "tile")
         try:
-            counts = tuple(map(operator.index, given if isinstance(given, tuple | list) else [given]))
+            counts = tuple(map(operator.index, given if is_shape else [given]))
         except TypeError:
             counts = (0,)
         if not all(0 < count < 2**62 for count in counts):
             raise InputError(f"{type(owner).__name__}: {name} must be whole and positive, not {given!r}")
-        object.__setattr__(owner, name, counts if isinstance(given, tuple | list) else counts[0])
+        object.__setattr__(owner, name, counts if is_shape else counts[0])
+
+
+def _require_flags(owner: object, *names: str) -> None:
+    for name in names:
+        if (given := getattr(owner, name)) not in (False, True):
+            raise InputError(f"{type(owner).__name__}: {name} must be True or False, not {given!r}")
 
 
 @dataclass(frozen=True)
@@ -117,6 +123,7 @@ class MatmulTiling:
 
     def __post_init__(self) -> None:
         _require_counts(self, "m", "n", "k_l1", "k_l0", *(() if self.cores is None else ("cores",)))
+        _require_flags(self, "double_buffer", "double_l0c")
 
     def __str__(self) -> str:
         doubled = " db" * self.double_buffer + " db-c" * self.double_l0c
@@ -205,6 +212,7 @@ class VectorTiling:
     def __post_init__(self) -> None:
         object.__setattr__(self, "tile", tuple(self.tile) if isinstance(self.tile, tuple | list) else (self.tile,))
         _require_counts(self, "tile", *(() if self.cores is None else ("cores",)))
+        _require_flags(self, "double_buffer")
 
     def __str__(self) -> str:
         return "x".join(map(str, self.tile)) + " db" * self.double_buffer

@@ -1,12 +1,11 @@
 """`npulab calibrate`: fits a chip's coefficients to measured kernels."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from npulab.cli.options import ChipOption, JsonOption
+from npulab.cli.options import ChipOption, JsonOption, print_json, require_writable
 from npulab.ir import InputError
 
 _CACHE_HELP = "What L2 held: cold, warm, network (activations) or loop:N (one input and N weights, if they fit)."
@@ -31,10 +30,15 @@ def command(
     paths = [Path(path).resolve() for path in (data, output, csv) if path]
     if len(set(paths)) < len(paths):
         raise InputError("the measurements, --output and --csv must be different files")
+    require_writable(output)
+    require_writable(csv)
     named = (text.partition("=") for text in source or ())
     result = calibrate(data, chip, {name.strip(): state.strip() or cache for name, _, state in named}, cache, refine)
     if output:
         save_chip(result.chip, output)
     if csv:
         result.points.to_csv(csv)
-    print(json.dumps(result.to_dict(), indent=1) if as_json else result)
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        print(result)

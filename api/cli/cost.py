@@ -1,12 +1,11 @@
 """`npulab cost`: latency and buffer use, by kernel and by op."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from npulab.cli.options import ChipOption, JsonOption, Model, ShapeOption, parse_shapes
+from npulab.cli.options import ChipOption, JsonOption, Model, ShapeOption, parse_shapes, print_json, require_writable
 from npulab.ir import InputError
 
 
@@ -15,19 +14,28 @@ def command(
     shape: ShapeOption = None,
     chip: ChipOption = "910b2",
     precision: Annotated[str | None, typer.Option(metavar="float16", help="Price float32 as this type.")] = None,
-    l2_resident: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A value that L2 holds.")] = None,
+    l2_resident: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="An input or weight already in L2.")
+    ] = None,
     top: Annotated[int, typer.Option(min=0, help="How many of the slowest kernels to list; 0 lists all.")] = 20,
     csv: Annotated[str | None, typer.Option(metavar="FILE", help="Also write a row for each kernel.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Estimate a model's latency and buffer use on a chip."""
+    """Estimate a model's latency and buffer use on a chip.
+
+    The chips are 910b1 to 910b4, 310p and 950pr. Figures can follow the name: --chip 910b2,ub_bytes=256KiB
+    """
     from npulab.files import load
     from npulab.hw_model import estimate, load_chip
 
-    if csv and Path(csv).resolve() == Path(model).resolve():
-        raise InputError("--csv would overwrite the model")
+    if csv and Path(csv).resolve() in (Path(model).resolve(), Path(chip).resolve()):
+        raise InputError("--csv would overwrite the model or the chip file")
+    require_writable(csv)
     target, shapes = load_chip(chip), parse_shapes(shape)
     cost = estimate(load(model), target, shapes, l2_resident or (), precision=precision)
     if csv:
         cost.table.to_csv(csv)
-    print(json.dumps(cost.to_dict(), indent=1) if as_json else cost.text(top or None))
+    if as_json:
+        print_json(cost.to_dict())
+    else:
+        print(cost.text(top or None))

@@ -64,6 +64,29 @@ def test_the_command_writes_a_chip_that_estimates_use(tmp_path):
     assert isinstance(CliRunner().invoke(app, ["calibrate", str(data), "-o", str(data)]).exception, InputError)
 
 
+def test_what_the_rows_say_nothing_about_is_kept(tmp_path):
+    chip = calibrate(write(tmp_path / "kernels.csv", vector_rows(lambda n: 6 + n / 2e5)), cache="cold").chip
+    old = load_chip("910b2")
+    assert chip.coefficients.transpose_setup_us == old.coefficients.transpose_setup_us
+    assert chip.coefficients.vector_launch_us > 3 * old.coefficients.vector_launch_us
+    assert [entry.kind for entry in chip.accuracy] == ["matmul", "matmul", "elementwise"]
+
+
+def test_a_fit_that_is_worse_than_the_chip_was_says_so(tmp_path):
+    rows = [
+        ["Softmax", f"{n}x999", "float16", f"{n}x999", estimate_op("Softmax", (n, 999)).latency_us, source, ""]
+        for n, source in ((10, "a"), (1000, "a"), (100_000, "b"))
+    ]
+    result = calibrate(write(tmp_path / "few.csv", rows), cache="cold")
+    assert "910b2 as it was gets 0.0%" in str(result) and "2 sources were fitted as one" in str(result)
+    assert not calibrate(write(tmp_path / "many.csv", vector_rows(lambda n: 6 + n / 2e5)), cache="cold").advice
+
+
+def test_refining_on_the_same_rows_is_not_called_cross_validation(tmp_path):
+    data = write(tmp_path / "kernels.csv", vector_rows(lambda n: 6 + n / 2e5))
+    assert "these same rows" in str(calibrate(data, calibrate(data).chip, refine=True))
+
+
 def test_a_held_out_kernel_does_not_move_its_own_prediction(tmp_path):
     def predicted(factor):
         rows = vector_rows(lambda n: 3 + n / 5e5)

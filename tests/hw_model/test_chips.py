@@ -1,11 +1,12 @@
 import dataclasses
 import pickle
+from pathlib import Path
 
 import pytest
 
-from npulab.hw_model import estimate_op, load_chip, save_chip
+from npulab.hw_model import MatmulTiling, estimate_op, load_chip, save_chip
 from npulab.hw_model.chip import FIGURES
-from npulab.hw_model.chip_file import BUILT_IN
+from npulab.hw_model.chip_file import BUILT_IN, FOLDER
 from npulab.ir import InputError
 
 # A chip file of version 1, which must always load.
@@ -82,7 +83,8 @@ def test_a_saved_chip_loads_the_same(tmp_path, name):
         ('base = "910b2"\naccuracy = 3', "accuracy"),
         ('base = "h100"', "base must be one of"),
         ("cube_cores = 4", "it lacks vector_cores"),
-        ("version = 2", "version 2"),
+        ("version = 2\nl3_bytes = 5", "version 2"),
+        ('base = "910b2"\nUB_BYTES = 5', "did you mean ub_bytes"),
         ("cube_cores: 4", "not a TOML chip file"),
         ("", "is empty"),
     ],
@@ -95,11 +97,38 @@ def test_a_wrong_field_is_named(tmp_path, text, message):
 
 @pytest.mark.parametrize(
     "chip, message",
-    [("910c", "no chip is named '910c'"), ("gone.toml", "cannot read"), ("910b2,ub=3", "ub_bytes"), (5, "not int")],
+    [
+        ("910c", "no chip is named '910c'"),
+        ("gone.toml", "cannot read"),
+        ("910b2,ub=3", "ub_bytes"),
+        (5, "not int"),
+        ("ub_bytes=3", "as in 910b2,ub_bytes=3"),
+    ],
 )
 def test_a_wrong_chip_is_named(chip, message):
     with pytest.raises(InputError, match=message):
         load_chip(chip)
+
+
+def test_a_file_that_calibrate_wrote_in_version_1_still_loads():
+    chip = load_chip(Path(__file__).with_name("chip_version_1.toml"))  # fitted to made-up durations
+    assert (chip.name, chip.fitted_on, chip.ub_bytes) == ("made_up", "made_up", 256 * 1024)
+    assert estimate_op("Relu", (2**22,), chip=chip).kernels[0].trust.level == "measured"
+
+
+@pytest.mark.parametrize(
+    "old, new, level",
+    [
+        ('"192 KiB"', "196608", "measured"),
+        ('"192 KiB"', '"256 KiB"', "extrapolated"),
+        ("\ncube_launch_us = ", "\ncube_launch_us = 1", "extrapolated"),
+    ],
+)
+def test_an_edited_copy_of_a_chip_does_not_claim_its_accuracy(tmp_path, old, new, level):
+    text = (FOLDER / "910b2.toml").read_text()
+    assert old in text
+    (tmp_path / "copy.toml").write_text(text.replace(old, new))
+    assert estimate_op("Relu", (2**22,), chip=tmp_path / "copy.toml").kernels[0].trust.level == level
 
 
 def test_trust_follows_chip_kind_and_dtype(tmp_path):
@@ -117,6 +146,10 @@ def test_trust_follows_chip_kind_and_dtype(tmp_path):
         trust("MatMul", *square, dtype="bfloat16", chip="910b2,l2_bytes=1MiB"),
         trust("MatMul", *square, dtype="bfloat16", chip=tmp_path / "910b2.toml"),
         trust("MatMul", (16, 16), (16, 16), dtype="bfloat16"),
+        trust("MatMul", (2**17, 2**17), (2**17, 2**17), dtype="bfloat16"),
+        trust("MatMul", (64, 512, 64), (64, 64, 512), dtype="bfloat16"),
+        trust("MatMul", *square, dtype="bfloat16", tiling=MatmulTiling(16, 16, 16, 16)),
+        trust("Transpose", (1, 128, 12, 32), perm=[0, 2, 1, 3]),  # tiny, though its fitted setup is long
         trust("Conv", (1, 16, 8, 8), (16, 16, 3, 3)),
     ):
         assert (unsure.level, unsure.median_error) == ("extrapolated", None)

@@ -7,7 +7,7 @@ import pandas
 import pytest
 
 from npulab import GraphBuilder
-from npulab.hw_model import best_tilings, cost_change, estimate, estimate_op, sweep, tiling_front
+from npulab.hw_model import MatmulTiling, best_tilings, cost_change, estimate, estimate_op, sweep, tiling_front
 from npulab.ir import InputError, ShapeError
 
 SHAPES = (1000, 768), (768, 3072)
@@ -28,6 +28,30 @@ def test_one_op_costs_what_its_graph_does():
     assert estimate_op("MatMul", *SHAPES, warm=True).latency_us < estimate_op("MatMul", *SHAPES).latency_us
     with pytest.raises(ShapeError, match="cannot multiply"):
         estimate_op("MatMul", (3, 4), (5, 6))
+
+
+@pytest.mark.parametrize(
+    "query, message",
+    [
+        (lambda: estimate_op("MatMul", [64, 256], [256, 256]), "a shape is a tuple"),
+        (lambda: sweep("Relu", [(1024,)]), "a shape is a tuple"),
+        (lambda: MatmulTiling(16, 16, 16, 16, double_buffer=2), "True or False"),
+        (lambda: MatmulTiling((16, 16), 16, 16, 16), "m must be whole"),
+        (lambda: estimate(layer(), tilings=MatmulTiling(16, 16, 16, 16)), "names of kernels"),
+        (lambda: estimate(layer(), shapes={"x": (8, 256)}, precision="fp16"), "such as float16"),
+        (lambda: cost_change(estimate_op("Relu", (8,), chip="950pr"), layer()), "two graphs or two estimates"),
+    ],
+)
+def test_a_query_that_would_mislead_is_refused(query, message):
+    with pytest.raises(InputError, match=message):
+        query()
+
+
+def test_the_tilings_of_a_convolution_are_not_those_of_its_conversions():
+    cost = estimate_op("Conv", (1, 64, 56, 56), (64, 64, 3, 3))
+    assert max(cost.kernels, key=lambda kernel: kernel.latency_us).op == "TransData"
+    assert "pays for its own TransData" in str(cost)
+    assert isinstance(best_tilings(cost, 1)[0]["tiling"], MatmulTiling)
 
 
 def test_the_best_tilings_cost_what_is_listed():
@@ -60,6 +84,7 @@ def test_a_sweep_is_a_table_for_pandas():
     table = sweep("Add", [[(n,), (n,)] for n in (10**3, 10**7)], chips=["910b2", "950pr"], ub_bytes=[32, "1 MiB"])
     frame = pandas.DataFrame(table)
     assert len(frame) == 8 and frame.ub_bytes.tolist() == [32, 2**20] * 4
+    assert frame.trust[1] == "extrapolated"
     assert frame.error[::2].str.contains("does not fit UB").all()
     assert frame.latency_us[7] == estimate_op("Add", (10**7,), (10**7,), chip="950pr,ub_bytes=1MiB").latency_us
     with pytest.raises(InputError, match="ub_bytes must be a list"):
