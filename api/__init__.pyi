@@ -1,4 +1,5 @@
 # The public names. `__init__.py` reads this list, and imports each name when it is first used.
+from . import fuzz as fuzz
 from . import testing as testing
 from . import viz as viz
 from .equiv import AccuracyWarning as AccuracyWarning

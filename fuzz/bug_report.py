@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from html import escape
@@ -23,18 +24,7 @@ class Reduced:
 
     def save(self, folder: PathLike) -> None:
         """Write both graphs as .npug and, where ONNX can hold them, as .onnx; the inputs; and a report to paste."""
-        target = Path(folder)
-        try:
-            target.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
-        for name, graph in (("before", self.before), ("after", self.after)):
-            save_npug(graph, target / f"{name}.npug")
-            with suppress(NpulabError):
-                save_binary(graph, target / f"{name}.onnx", None)
-        self.verdict.save_counterexample(target / "counterexample.npz")
-        with replacing(target / "report.txt") as scratch:
-            scratch.write_text(f"{self}\n", encoding="utf-8")
+        save_report(folder, {"before": self.before, "after": self.after}, self.verdict, str(self))
 
     def __str__(self) -> str:
         return f"{self.verdict}\n\nbefore: {self.before}\n\nafter: {self.after}"
@@ -51,3 +41,19 @@ class Reduced:
 def reduce(before: Graph, after: Graph, verdict: Verdict | None = None) -> Reduced:
     """Cut a pair that is different down to a few nodes and small shapes. Without a verdict it is checked first."""
     return Reduced(*reduce_pair(before, after, check(before, after) if verdict is None else verdict))
+
+
+def save_report(folder: PathLike, graphs: Mapping[str, Graph], verdict: Verdict | None, text: str) -> None:
+    target = Path(folder)
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
+    for name, graph in graphs.items():
+        save_npug(graph, target / f"{name}.npug")
+        with suppress(NpulabError):
+            save_binary(graph, target / f"{name}.onnx", None)
+    if verdict is not None and verdict.counterexample is not None:
+        verdict.save_counterexample(target / "counterexample.npz")
+    with replacing(target / "report.txt") as scratch:
+        scratch.write_text(f"{text}\n", encoding="utf-8")

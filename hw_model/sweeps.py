@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import multiprocessing
+import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, as_completed
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -20,9 +18,12 @@ from npulab.hw_model.queries import op_graph
 from npulab.hw_model.table import Table
 from npulab.ir import Graph, InputError, NpulabError, Shapes, Value
 from npulab.ir.inference import map_values
+from npulab.ir.workers import ExecutorLike, Lost, run_cases
 
 Case = tuple[Graph, Chip, Shapes | None, Any]
 _LARGE_CONSTANT = 4096
+# Most sweeps end sooner than a process starts.
+_SECONDS_WITHOUT_WORKERS = 2.0
 
 
 def sweep(
@@ -32,17 +33,18 @@ def sweep(
     chips: Iterable[ChipLike] = ("910b2",),
     dtype: Any = None,
     attrs: Mapping[str, Any] | None = None,
-    executor: Executor | None = None,
+    executor: ExecutorLike = None,
     **figures: Iterable[Any],
 ) -> Table:
     """A row for every combination of shapes, chip and figures, such as `ub_bytes=["128 KiB", "256 KiB"]`.
 
     For a graph, each entry of `shapes` maps inputs to shapes, and `dtype` is the precision. For an op, each entry
     lists the operands, as for `estimate_op`. A case that fails has its cause under "error", and Ctrl-C keeps the rows
-    that are done. Without an executor the cases run in this process.
+    that are done. `executor` may also be a Dask scheduler's address, or a number of local processes. By default a
+    sweep starts in this process, and a long one goes on in local ones.
     """
     subjects = [_subject(subject, entry, dtype, attrs) for entry in _listed("shapes", shapes or [None])]
-    if executor is not None and isinstance(subject, Graph):
+    if isinstance(subject, Graph):
         light = _without_weights(subject)
         subjects = [(labels, light, sizes) for labels, _, sizes in subjects]
     bases = [load_chip(chip) for chip in _listed("chips", chips)]
@@ -101,28 +103,11 @@ def _evaluate(case: Case) -> dict[str, Any]:
     return row | ({"error": str(cost.misfit)} if cost.misfit else {})
 
 
-def _run(cases: Sequence[Case], executor: Executor | None, results: dict[int, dict[str, Any]]) -> None:
-    if executor is None:
-        results.update((index, _evaluate(case)) for index, case in enumerate(cases))
-        return
-    futures: dict[Future[dict[str, Any]], int] = {}
-    try:
-        with suppress(BrokenExecutor):
-            futures.update((executor.submit(_evaluate, case), index) for index, case in enumerate(cases))
-        for future in as_completed(futures):
-            if (error := future.exception()) is None:
-                results[futures[future]] = future.result()
-            elif not isinstance(error, BrokenExecutor):
-                results[futures[future]] = {"error": f"{type(error).__name__}: {error}"}
-    finally:
-        for future in futures:
-            future.cancel()
-    # A death takes a whole process pool with it. One case at a time in a pool of our own, it takes only that case.
-    while left := [index for index in range(len(cases)) if index not in results]:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            for index in left:
-                try:
-                    results[index] = pool.submit(_evaluate, cases[index]).result()
-                except BrokenExecutor:
-                    results[index] = {"error": "its worker died"}
-                    break
+def _run(cases: Sequence[Case], executor: ExecutorLike, results: dict[int, dict[str, Any]]) -> None:
+    def keep(index: int, row: dict[str, Any] | Lost) -> None:
+        results[index] = {"error": row.reason} if isinstance(row, Lost) else row
+
+    began = time.monotonic()
+    while executor is None and len(results) < len(cases) and time.monotonic() - began < _SECONDS_WITHOUT_WORKERS:
+        keep(len(results), _evaluate(cases[len(results)]))
+    run_cases(_evaluate, {index: case for index, case in enumerate(cases) if index not in results}, keep, executor)
