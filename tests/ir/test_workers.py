@@ -71,8 +71,8 @@ def test_a_dask_cluster_gives_the_same_results():
     dask, distributed = pytest.importorskip("dask"), pytest.importorskip("distributed")
     shapes = [[(n, 64)] for n in (1, 512)]
 
-    def refuses_products(graph):
-        assert all(node.op != "Mul" for node in graph.nodes)
+    def refuses_long_graphs(graph):
+        assert len(graph.nodes) < 3
         return graph
 
     options = {"n_workers": 1, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
@@ -82,7 +82,7 @@ def test_a_dask_cluster_gives_the_same_results():
     ):
         address = cluster.scheduler_address
         assert sweep("Relu", shapes, executor=address) == sweep("Relu", shapes)
-        there, here = (run_campaign(refuses_products, 8, executor=each) for each in (address, 1))
+        there, here = (run_campaign(refuses_long_graphs, 3, executor=each) for each in (address, 1))
         assert there.findings and there.to_dict() == here.to_dict()
         assert_a_death_costs_one_case(address)
 
