@@ -133,14 +133,17 @@ def _types(values: Sequence[Value], most: int = _LINES) -> tuple[str, ...]:
 def _type(value: Value) -> str:
     # Inside a fused kernel a tensor has repeats in place of a shape.
     shape = value.marks.get("repeats") if value.shape is None else value.shape
-    layout = "" if value.type.format == "ND" else f" {value.type.format}"
     offset = f" @{value.marks[marks.OFFSET]}" if marks.OFFSET in value.marks else ""
-    return f"{value.dtype.name}{spell(shape)}{layout}{offset}"
+    return f"{value.dtype.name}{spell(shape)}{_layout(value)}{offset}"
+
+
+def _layout(value: Value) -> str:
+    return "" if value.type.format == "ND" else f" {value.type.format}"
 
 
 def _constant(value: Value) -> str:
     is_small = value.data is not None and value.data.ndim < 2 and value.data.size <= 6
-    return f"const {_item(value.data)}" if is_small else f"weight{spell(value.shape)}"
+    return f"const {_item(value.data)}" if is_small else f"weight{spell(value.shape)}{_layout(value)}"
 
 
 def _attributes(node: Node) -> str:

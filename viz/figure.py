@@ -99,11 +99,11 @@ def rectangles(axes: Axes, corners: Sequence[tuple[float, float, float, float]],
     axes.add_collection(PolyCollection(shapes, **look))
 
 
-def name_inside(axes: Axes, corners: tuple[float, float, float, float], name: str, rows: int = 1) -> None:
+def name_inside(axes: Axes, corners: tuple[float, float, float, float], name: str) -> None:
     """Write the name in the rectangle, if there is room. The axes must have their limits."""
     (left, right, bottom, top), (x0, x1), (y0, y1) = corners, axes.get_xlim(), axes.get_ylim()
-    width, height = axes.figure.bbox.size / axes.figure.dpi
+    width, height = (pixels / axes.figure.dpi for pixels in axes.figure.bbox.size)
     letters = int((right - left) / (x1 - x0) * (width - 2.8) * 14)
-    if letters >= min(len(name), 8) and abs((top - bottom) / (y1 - y0)) * (height - 1) / rows > 0.13:
+    if letters >= min(len(name), 8) and abs((top - bottom) / (y1 - y0)) * (height - 1) > 0.13:
         middle = (left + right) / 2, (bottom + top) / 2
         axes.text(*middle, label(name, max(letters, 2), True), ha="center", va="center", fontsize=8, in_layout=False)

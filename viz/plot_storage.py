@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from npulab.interp.tile_observation import Observation
 
 _NAMED_TICKS = 16
+_TILE_COLOURS = (*COLOURS, "#f0e442", "#882255", "#aadd99", "#332288", "#8c5a2b", "#ffbbbb")
 _ROLES = {"input": COLOURS[2], "output": COLOURS[1], "intermediate": COLOURS[4], "workspace": COLOURS[3]}
 
 
@@ -29,7 +30,8 @@ def plot_memory(cost: Estimate) -> Plot:
     """The memory plan: each block of activations at its offset, for as long as it lives."""
     require_estimate(cost, "plot_memory")
     plan, graph = cost.memory, cost.graph
-    sizes = f"{spell_bytes(plan.peak_bytes)} of activations; {spell_bytes(plan.weight_bytes)} of weights are not drawn"
+    sizes = f"{spell_bytes(plan.peak_bytes)} of activations"
+    sizes += f"; {spell_bytes(plan.weight_bytes)} of weights are not drawn" * bool(plan.weight_bytes)
     plot, (axes,) = new_plot(f"Memory plan of {clip(graph.name, 32)}: {sizes}", height=3.8)
     blocks = [block for block in plan.blocks if not block.is_weight and block.nbytes]
     if not blocks:
@@ -97,12 +99,12 @@ def _by_step(seen: Observation, core: int) -> Plot:
         cores = sorted({number for each in seen.placements for number in each.cores})
         raise InputError(f"{seen.name!r} has no tile on core {core!r}; it uses {len(cores)} cores, counted from 0")
     used = [name for name in seen.buffer_bytes if any(each.buffer == name for each in stays)]
-    plot, panels = new_plot(f"Tiles of {clip(seen.name, 48, True)} in core {core}", len(used), 1.8 + 0.9 * len(used))
-    colours = dict(zip(dict.fromkeys(each.name for each in stays), cycle(COLOURS[:6])))
+    plot, panels = new_plot(f"Tiles of {clip(seen.name, 48, True)} in core {core}", len(used), 2.4 + 0.7 * len(used))
+    colours = dict(zip(dict.fromkeys(each.name for each in stays), cycle(_TILE_COLOURS)))
     for axes, name in zip(panels, used):
         here, peak = [each for each in stays if each.buffer == name], seen.peak_bytes[name]
         corners = [(each.first_step, each.last_step + 1, each.start, each.end) for each in here]
-        rectangles(axes, corners, [to_rgba(colours[each.name], 0.6) for each in here], 0.6 * (len(seen.steps) < 300))
+        rectangles(axes, corners, [to_rgba(colours[each.name], 0.8) for each in here], 0.6 * (len(seen.steps) < 300))
         axes.set(xlim=(0, len(seen.steps)), ylim=(0, 1.05 * peak))
         axes.set_yticks([0, peak], ["0", spell_bytes(peak)])
         size = seen.buffer_bytes[name]
@@ -113,8 +115,8 @@ def _by_step(seen: Observation, core: int) -> Plot:
             va="center",
             fontsize=9,
         )
-        for each, place in zip(here, corners):
-            name_inside(axes, place, each.name, len(used))
+    if len(colours) <= len(_TILE_COLOURS):
+        legend(plot, {clip(name, 24, True): Patch(color=colour, alpha=0.8) for name, colour in colours.items()})
     panels[-1].set_xlabel("steps of the tile machine; the height is the address")
     panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
     return plot

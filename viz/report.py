@@ -29,8 +29,8 @@ class _State(NamedTuple):
 
     @property
     def figures(self) -> tuple[float | None, ...]:
-        cost = self.cost
-        return len(self.graph.nodes), cost and cost.peak_bytes["gm"], cost and _traffic(cost), cost and cost.latency_us
+        nodes, cost = len(self.graph.nodes), self.cost
+        return (nodes, cost.peak_bytes["gm"], _traffic(cost), cost.latency_us) if cost else (nodes, None, None, None)
 
 
 _COLUMNS: dict[str, Callable[[float], str]] = {
@@ -100,7 +100,7 @@ def _table(result: Result, failure: PassError | None, states: Sequence[_State]) 
         verdict = step.verdict if step.changed else None
         rows.append(_row(name, step.outcome, verdict, states[number], states[number + 1], f"{step.seconds:.2f} s"))
     if failure:
-        status = "failed" if failure.verdict is None or failure.verdict else failure.verdict.status
+        status: str = "failed" if failure.verdict is None or failure.verdict else failure.verdict.status
         name = f'<a href="#failure">{text(failure.pass_name)}</a>'
         rows.append(f'<tr><td>{name}</td><td class="{_TONES.get(status, "doubt")}" colspan="11">{status}</td></tr>')
     else:
