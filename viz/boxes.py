@@ -49,8 +49,8 @@ def panel(graph: Graph, groups: Sequence[Group], title: str, finish: Callable[[G
         boxes.append(finish(group, node_box(held[0]) if len(held) == 1 else _folded_box(group, held, given)))
     if is_whole:
         leaving |= {value.name: set() for value in graph.outputs if value.name not in made}
-    known = {value.name: value for node in graph.nodes for value in node.operands} | dict(graph.values)
-    known |= {value.name: value for value in graph.outputs if value.name not in known}
+    met = (value for held in nodes for node in held for value in (*node.operands, *node.outputs))
+    known = {value.name: value for value in (*graph.inputs, *graph.outputs, *met)}
     before, after = _bundles(entering), _bundles(leaving)
     first, last = len(before), len(before) + len(boxes)
     links = {(first + a, first + b): waits for (a, b), waits in edges.items() if a < b}

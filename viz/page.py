@@ -17,7 +17,8 @@ h1 { font-size: 22px } h2 { font-size: 17px; margin-top: 28px }
 table { border-collapse: collapse; margin: 10px 0; font-variant-numeric: tabular-nums; overflow-wrap: normal }
 th, td { padding: 3px 10px; border-bottom: 1px solid #d8dee4; vertical-align: top }
 details { border-top: 1px solid #d8dee4; padding: 6px 0 } summary { cursor: pointer }
-img { max-width: 100% } a { color: #0b5cad } .wide { overflow-x: auto } .faint { color: #59636e }
+img, .fitted svg { max-width: 100%; height: auto }
+a { color: #0b5cad } .wide { overflow-x: auto } .faint { color: #59636e }
 .number { text-align: right; white-space: nowrap } .change { padding-left: 0; white-space: nowrap; font-size: 12px }
 .good { color: #17692f } .bad { color: #c40f1e } .doubt { color: #8a5d00 }
 .banner { padding: 10px 14px; border-left: 5px solid; background: #f6f8fa }
@@ -40,6 +41,11 @@ def page(title: str, parts: Iterable[str]) -> str:
 
 def wide(content: str) -> str:
     return f'<div class="wide">{content}</div>'
+
+
+def fitted(svg: str) -> str:
+    """Shrunk to the page if need be, so that both sides of a change stay in sight."""
+    return f'<div class="fitted">{svg}</div>'
 
 
 def section(anchor: str, summary: str, content: str) -> str:

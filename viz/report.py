@@ -15,12 +15,12 @@ from npulab.passes import PassError, Result, Step
 from npulab.viz.change import draw_change
 from npulab.viz.drawing import draw
 from npulab.viz.figure import Plot
-from npulab.viz.page import page, section, suffix_of, text, wide, write_text
+from npulab.viz.page import fitted, page, section, suffix_of, text, wide, write_text
 from npulab.viz.plot_latency import plot_roofline, plot_timeline
 from npulab.viz.plot_storage import plot_buffers, plot_memory
 
 _TONES = {"equivalent": "good", "unchanged": "faint", "different": "bad", "failed": "bad"}
-_MOST_NOTES, _MOST_ROWS = 20, 12
+_MOST_NOTES, _MOST_ROWS, _MOST_NODES = 20, 12, 14
 
 
 class _State(NamedTuple):
@@ -134,7 +134,7 @@ def _failure(failure: PassError) -> Iterator[str]:
             rows = [(name, f"{array.dtype}{list(array.shape)}", _start_of(array)) for name, array in inputs.items()]
             yield wide(html_table(("counterexample", "type", "values"), rows[:_MOST_ROWS]))
     if failure.rejected is not None:
-        yield wide(draw_change(failure).svg)
+        yield fitted(draw_change(failure, limit=_MOST_NODES).svg)
 
 
 def _start_of(array: Array) -> str:
@@ -152,9 +152,8 @@ def _step(number: int, step: Step, cost_before: Estimate | None) -> str:
         *moved, _ = cost_change(cost_before, step.estimate)
         parts += [wide(Table(moved[:_MOST_ROWS])._repr_html_())] if moved else []
     if step.changed or step.rolled_back:
-        parts.append(
-            wide(draw_change(step.before, step.rejected or step.graph, step.verdict if step.rolled_back else None).svg)
-        )
+        doubt = step.verdict if step.rolled_back else None
+        parts.append(fitted(draw_change(step.before, step.rejected or step.graph, doubt, limit=_MOST_NODES).svg))
     counts = f"{len(step.before.nodes):,} to {len(step.graph.nodes):,} nodes"
     summary = (
         f'<b>{text(step.name)}</b> <span class="{_TONES.get(step.outcome, "doubt")}">{step.outcome}</span>, {counts}'

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from npulab import viz
 from npulab.cli.options import ChipOption, JsonOption, print_json, require_writable
 from npulab.ir import InputError
 
@@ -22,22 +23,31 @@ def command(
     source: Annotated[list[str] | None, typer.Option(metavar="NAME[=STATE]", help=_SOURCE_HELP)] = None,
     refine: Annotated[bool, typer.Option("--refine", help="Start from the chip's coefficients, not afresh.")] = False,
     csv: Annotated[str | None, typer.Option(metavar="FILE", help="Also write each kernel's two times.")] = None,
+    plot: Annotated[str | None, typer.Option(metavar="FILE.png", help="Also plot the two times.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Fit a chip's coefficients to measured kernels, and report the cross-validated error."""
     from npulab.hw_model import calibrate, save_chip
 
-    paths = [Path(path).resolve() for path in (data, output, csv) if path]
+    paths = [Path(path).resolve() for path in (data, output, csv, plot) if path]
     if len(set(paths)) < len(paths):
-        raise InputError("the measurements, --output and --csv must be different files")
+        raise InputError("the measurements, --output, --csv and --plot must be different files")
     require_writable(output)
     require_writable(csv)
+    if plot:
+        from npulab.viz.figure import FORMATS
+        from npulab.viz.page import suffix_of
+
+        suffix_of(plot, *FORMATS)
+        require_writable(plot)
     named = (text.partition("=") for text in source or ())
     result = calibrate(data, chip, {name.strip(): state.strip() or cache for name, _, state in named}, cache, refine)
     if output:
         save_chip(result.chip, output)
     if csv:
         result.points.to_csv(csv)
+    if plot:
+        viz.plot_calibration(result).save(plot)
     if as_json:
         print_json(result.to_dict())
     else:

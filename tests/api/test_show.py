@@ -46,6 +46,13 @@ def test_show_draws_and_plots(cli, tmp_path):
     assert json.loads((tmp_path / "t.json").read_text())["traceEvents"][-1]["name"] == "only"
 
 
+def test_calibrate_plots(cli, tmp_path):
+    rows = [f"Relu,{n},float16,{n},{4 + n / 4e5}" for n in (4**power for power in range(6, 12))]
+    (tmp_path / "times.csv").write_text("\n".join(["op,input_shapes,input_dtypes,output_shapes,duration_us", *rows]))
+    assert cli("calibrate times.csv --plot c.svg")[0] == 0
+    assert "Calibration of 910b2: 6 kernels" in texts((tmp_path / "c.svg").read_bytes())
+
+
 def test_show_compares_two_models(cli, tmp_path):
     status, out, _ = cli("show Abs.npug Neg.npug")
     assert status == 1 and "+  %y: float32[n] = Neg(%x)" in out and "\ndifferent: " in out
@@ -61,6 +68,7 @@ def test_show_compares_two_models(cli, tmp_path):
         ("show Abs.npug --plot pie -o p.png", "one of roofline"),
         ("show Abs.npug --plot memory -o p.json", "must end in"),
         ("show Abs.npug Neg.npug --layer a", "do not go together"),
+        ("calibrate times.csv --plot c.txt", "must end in .png"),
         ("opt Abs.npug --report Abs.npug", "must end in .html"),
         ("opt Abs.npug --report missing/r.html", "there is no folder"),
     ],
