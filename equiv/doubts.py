@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -56,17 +57,18 @@ class Inquiry:
             if not (inner := [doubt.region for doubt in doubts if not doubt.region.is_output]):
                 break
             self.trials.alignment.widen(inner)
-            doubts = self._doubts()
+            doubts = self._doubts(doubts)
         lasting = {step for doubt in doubts for step in doubt.region.pair.steps}
         causes = [doubt for doubt in first_doubts if not lasting.isdisjoint(doubt.region.pair.steps)]
         for doubt in dict.fromkeys([*causes[:2], *doubts[:2]]):
             self._chase(doubt, thoroughly=True)
         return next(iter(causes or doubts), None)
 
-    def _doubts(self) -> list[Doubt]:
+    def _doubts(self, earlier: Sequence[Doubt] = ()) -> list[Doubt]:
         trials = self.trials
         regions, inputs = trials.alignment.regions, set(trials.before.inputs)
         doubts = {} if trials.is_small else self._on_real_values(regions)
+        doubts = self._still_shown(regions, earlier) | doubts
         # Where a small graph's region starts at its inputs, every probe has been tried on it already.
         covered = {region for region in regions if trials.is_small and inputs.issuperset(region.pair.leaves)}
         apart = [region for region in regions if region.stands_alone and region not in covered and region not in doubts]
@@ -75,6 +77,20 @@ class Inquiry:
             if doubt := self._on_its_own(region, _FOR_REGIONS / len(forms)):
                 doubts[region] = doubt
         return [doubts[region] for region in regions if region in doubts]
+
+    def _still_shown(self, regions: list[Region], earlier: Sequence[Doubt]) -> dict[Region, Doubt]:
+        """Try what showed a difference on the regions that grew from it, since new probes may miss it by luck."""
+        doubts = {}
+        for region, doubt in itertools.product(regions, earlier):
+            known = {} if doubt.sample else doubt.case.feeds
+            if region in doubts or known.keys().isdisjoint(region.pair.leaves):
+                continue
+            with suppress(RejectedError, LimitError):
+                others = self.stock.small.values(term for term in region.pair.leaves if term not in known)
+                case = replace(doubt.case, feeds={**others, **known})
+                if finding := self.trials.judge(region.pair, case).finding:
+                    doubts[region] = Doubt(region, case, finding)
+        return doubts
 
     def _on_real_values(self, regions: list[Region]) -> dict[Region, Doubt]:
         trials, sizes, doubts = self.trials, self.stock.small.case.sizes, dict[Region, Doubt]()
@@ -106,7 +122,7 @@ class Inquiry:
 
     def _probe(self, region: Region, seconds: float, domains: dict[Term, Domain]) -> Probing:
         key = region.form(self.trials.before), tuple(domains.values())
-        # A finding's arrays belong to the leaves of the region that it was made for.
+        # A finding's arrays belong to the leaves of the region that it was made for, so it cannot serve another.
         if key not in self._probed or (domains and self._probed[key].findings):
             self._probed[key] = probe_alone(region, self.trials, seconds, domains)
         return self._probed[key]

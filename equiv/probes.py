@@ -170,7 +170,8 @@ def _at_points(rng: Generator, slot: Slot, share: float = 1, exactly: bool = Fal
     points = [0, 1, -1, *slot.points]
     if slot.dtype in dtypes.FLOATS:
         points = [point for point in points if abs(point) <= 1.5 * _LARGEST]
-    numbers = [each for point in points for each in _neighbours(slot, point)[: 1 if exactly else None]]
+    numbers = [_neighbours(slot, point)[0] for point in points] * 3
+    numbers += [] if exactly else [each for point in points for each in _neighbours(slot, point)]
     rest = _normal(rng, slot) if slot.dtype in dtypes.FLOATS else _small(rng, slot)
     return np.where(rng.random(slot.shape) < share, _among(rng, slot, numbers), rest)
 

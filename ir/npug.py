@@ -146,7 +146,10 @@ class _Reader:
         check_node_count(len(entry["nodes"]))
         values = {
             number: Value(
-                _text(name), self.type(described), data and self.array(*data["array"]), self.table(marks, depth)
+                _text(name),
+                self.type(described),
+                None if data is None else self.array(*data["array"]),
+                self.table(marks, depth),
             )
             for number, (name, described, data, marks) in enumerate(entry["values"])
         }
