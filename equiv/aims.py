@@ -175,7 +175,7 @@ def size_bounds(steps: Iterable[Step]) -> list[int]:
                 found.update(term.data.shape[:2])
         if step.node.op == "Cast":
             found.update(edges(step.node.attrs["to"]))
-        for item in step.node.attrs.values():
+        for item in () if has_trait(step.node, Trait.CONVOLUTION | Trait.MOVEMENT) else step.node.attrs.values():
             found.update(item if isinstance(item, tuple) and np.asarray(item).dtype.kind == "i" else ())
         for body in step.node.subgraphs.values():
             found.update(_constants_within(body))

@@ -18,7 +18,6 @@ from npulab.equiv.trials import Trials
 from npulab.ir import LimitError, SymDim
 
 _FEWEST_PROBES = 2
-_FEWEST_SIZES = 2
 _FOR_LARGE_SIZES = 0.5
 
 
@@ -42,7 +41,7 @@ def probe_alone(region: Region, trials: Trials, seconds: float, domains: Mapping
     def attempt(probe: Probe, sizes: Sizes) -> None:
         for case in feeder.cases(probe, sizes):
             with suppress(RejectedError, LimitError):
-                outcome = trials.judge(pair, case)
+                outcome = trials.judge(pair, case, trials.rules_for(pair))
                 probing.findings += [(case, outcome.finding)] if outcome.finding else []
                 probing.losses += [outcome.accuracy_loss] if case.generic and outcome.accuracy_loss else []
                 probing.special_values_differ |= outcome.special_values_differ
@@ -68,4 +67,4 @@ def _sizes_within(seconds: float, region: Region, before: Side, base: Sizes, wor
     # Graph inputs try the everyday sizes too, so the rare ones come first here.
     rare = [{**base, name: size} for size in (0, *(bound + 1 for bound in reversed(bounds))) for name in names]
     choices = list(work.affordable(distinct([*rare, *other_choices(names, base, bounds)]), base, _FOR_LARGE_SIZES))
-    return choices[: max(int(seconds / (RUNS_A_TRIAL * work(base))), _FEWEST_SIZES + len(rare))]
+    return choices[: max(int(seconds / (RUNS_A_TRIAL * work(base))), len(rare))]

@@ -11,7 +11,7 @@ from npulab.equiv.terms import Step, Term, cone, declared, evaluate, read
 from npulab.ir import Array, ExecutionError, LimitError
 from npulab.ir.graph import fingerprint
 
-_MOST_BYTES = 400 * 2**20
+_MOST_BYTES = 384 * 2**20
 _BYTES_AN_ENTRY = 400
 
 

@@ -35,7 +35,7 @@ class Comparison(Trials):
             if not self._evidence(VISIBLE):
                 doubt = Inquiry(self).settle()
             if end_to_end and not self.is_small:
-                self.on_whole(self.stock.main, replace(self.rules, amplified_only=True))
+                self.on_whole(self.stock.main, replace(self.rules, screened=True))
         except ShownError:
             pass
         except OutOfTimeError:
@@ -52,7 +52,7 @@ class Comparison(Trials):
         """The one unmerged comparison that ends a pipeline, whose passes have each been checked."""
         if self.whole.before != self.whole.after and self.stock.main:
             with suppress(ShownError):
-                self.on_whole(self.stock.main, replace(self.rules, amplified_only=True))
+                self.on_whole(self.stock.main, replace(self.rules, screened=True))
         if evidence := self._evidence(CLEAR):
             return self._different(evidence)
         return Verdict("equivalent", "the last graph agrees with the first, run side by side", error=self.error)

@@ -98,7 +98,8 @@ class Inquiry:
         seconds = _FOR_SAMPLES / (1 + RUNS_A_TRIAL * work(sizes) / self.stock.work(sizes))
         for sample in trials.samples(seconds, _FEWEST_SAMPLES):
             for region in regions:
-                outcome = None if region in doubts else trials.on(region.pair, sample)
+                rules = None if sample is self.stock.small else trials.rules_for(region.pair)
+                outcome = None if region in doubts else trials.on(region.pair, sample, rules)
                 if outcome and outcome.finding:
                     doubts[region] = Doubt(region, sample.case, outcome.finding, sample)
                     if len(doubts) == 1:

@@ -32,8 +32,9 @@ Runs = tuple[list[Array], list[Array]]
 class Rules:
     exact: bool = False
     special_values: bool = False
-    # Every region has been judged, so only an error that later ops have amplified is of interest.
-    amplified_only: bool = False
+    # Spare the wide runs where the declared ones are as close as rounding leaves them. It is for dear pairs that
+    # have been judged in full on other inputs, where only an error that can be seen is still of interest.
+    screened: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,9 @@ class _Trial:
             self._report(output, _at("value", differs[0], a, b), math.inf)
 
     def _compare_floats(self, output: int, a: Array, b: Array) -> None:
+        if self.rules.screened and not self.rules.exact and not self.rules.special_values and self._is_close(a, b):
+            self.outcome.compared.add(output)
+            return
         finite_a, finite_b = np.isfinite(a), np.isfinite(b)
         finite = finite_a & finite_b
         unequal = a != b
@@ -124,6 +128,18 @@ class _Trial:
             return
         places = np.arange(a.size) if finite.all() else np.flatnonzero(finite)
         self._compare_finite(output, a, b, places)
+
+    def _is_close(self, a: Array, b: Array) -> bool:
+        if a.size == 0 or a.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
+            return False
+        error, largest = float(np.abs(a - b).max()), max(float(a.max()), -float(a.min()))
+        # A few huge elements, such as a mask's, must not set the scale for the rest.
+        some = np.abs(a.flat[:: max(a.size // 1021, 1)])
+        scale = min(largest, 256 * float(np.quantile(some[some > 0], 0.25))) if (some > 0).any() else 0
+        is_close = error <= 16 * float(dtypes.info(a.dtype).eps) * scale
+        if is_close and error:
+            self.outcome.error = max(self.outcome.error, error / largest)
+        return is_close
 
     def _compare_special(self, output: int, a: Array, b: Array, one_sided: Array, unlike: Array) -> None:
         if unlike.any():
@@ -158,9 +174,6 @@ class _Trial:
         self.outcome.error = max(self.outcome.error, float(visible[worst]) / largest)
         if self.rules.exact:
             self._report(output, _at("inexact", places[worst], a, b), PLAIN)
-            return
-        if self.rules.amplified_only and visible[worst] <= 32 * eps * largest:
-            self.outcome.compared.add(output)
             return
         if visible[worst] > 1000 * min(eps, 1e-4) * largest:
             self.outcome.unexplained.append(Finding(output, _at("value", places[worst], a, b), CLEAR))

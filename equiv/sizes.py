@@ -137,20 +137,22 @@ class Work:
     def __call__(self, sizes: Sizes) -> float:
         return self._fixed + sum(weight * _elements(shape, sizes) for shape, weight in self._weights.items())
 
-    def first_trial(self, sizes: Sizes) -> float:
-        """A comparison at sizes not seen before, where large tensors need programs of their own."""
-        large = sum(_elements(shape, sizes) >= LARGE for _, shape in self._programs)
-        largest = max((_elements(shape, sizes) for shape in self._shapes), default=0)
-        return RUNS_A_TRIAL * self(sizes) + _A_COMPILE * large + _A_COMPARED_ELEMENT * largest
-
     def affordable(self, choices: Iterable[Sizes], base: Sizes, seconds: float) -> Iterator[Sizes]:
         """Every choice that costs about as much as the base, and of the dearer ones what fits into the seconds."""
-        usual = 2 * self.first_trial(base) + 0.02
+        usual, usual_compiles = 2 * self._trial(base) + 0.02, self._compiles(base)
         for sizes in choices:
-            extra = self.first_trial(sizes) - usual
+            extra = max(self._trial(sizes) - usual, 0) + max(self._compiles(sizes) - usual_compiles, 0)
             if extra <= seconds:
-                seconds -= max(extra, 0)
+                seconds -= extra
                 yield sizes
+
+    def _trial(self, sizes: Sizes) -> float:
+        largest = max((_elements(shape, sizes) for shape in self._shapes), default=0)
+        return RUNS_A_TRIAL * self(sizes) + _A_COMPARED_ELEMENT * largest
+
+    def _compiles(self, sizes: Sizes) -> float:
+        """Large tensors need programs of their own, for each new size."""
+        return _A_COMPILE * sum(_elements(shape, sizes) >= LARGE for _, shape in self._programs)
 
 
 def _elements(shape: Sequence[Dim], sizes: Sizes) -> int:

@@ -20,6 +20,7 @@ from npulab.ir.inference import with_input_types
 
 # The seconds of work that may go into sizes far above the usual ones, to get past constant bounds.
 _FOR_LARGE_SIZES = 1.0
+_HEAVY = 0.2
 
 
 class Stock:
@@ -62,9 +63,14 @@ class Stock:
     def small(self) -> Sample:
         """The like at a small size, at which most other values are tried."""
         assert self.main
-        if self._given and self.work(self.main.case.sizes) > 2 * self.work(dict.fromkeys(self.symbols, 4)):
-            return self._first_accepted({}, tries=3) or self.main
-        return self.main
+        small = self.main
+        if self._given and self.work(small.case.sizes) > 2 * self.work(dict.fromkeys(self.symbols, 4)):
+            small = self._first_accepted({}, tries=3) or small
+        # The first dimension is mostly a batch, and for a heavy model a batch of one is enough.
+        single = {**small.case.sizes, **dict.fromkeys(self.symbols[:1], 1)}
+        if self.work(small.case.sizes) > max(_HEAVY, 1.5 * self.work(single)):
+            small = self.accepted(self.feeder.cases(ORDINARY, single)) or small
+        return small
 
     def other_sizes(self, changed: Sequence[Step]) -> Iterator[Sizes]:
         assert self.main

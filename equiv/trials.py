@@ -18,7 +18,7 @@ from npulab.equiv.pair import Pair, RejectedError
 from npulab.equiv.probes import ORDINARY, SPECIAL, Probe, aimed_probes
 from npulab.equiv.regions import Alignment
 from npulab.equiv.settings import Settings
-from npulab.equiv.sizes import Sizes
+from npulab.equiv.sizes import Sizes, Work
 from npulab.equiv.stock import Stock
 from npulab.equiv.terms import Side, Terms
 from npulab.ir import LimitError
@@ -57,6 +57,7 @@ class Trials:
         self.compared: dict[Pair, set[int]] = defaultdict(set)
         self.losses: dict[Pair, list[float]] = defaultdict(list)
         self.special_values_differ = False
+        self._is_dear: dict[Pair, bool] = {}
         self.outcomes: dict[tuple[Pair, int, Rules], Outcome] = {}
 
     @cached_property
@@ -101,6 +102,12 @@ class Trials:
             yield from ((probe, base) for probe in SPECIAL[: None if self.rules.special_values else 2])
         yield from ((probe, sizes) for sizes in others[:3] for probe in probes[:4])
         yield from ((ORDINARY, sizes) for sizes in others if 0 in sizes.values())
+
+    def rules_for(self, pair: Pair) -> Rules:
+        """The rules for every trial of a region but its first."""
+        if pair not in self._is_dear:
+            self._is_dear[pair] = Work(pair.steps, self.before.values)(self.stock.small.case.sizes) > _SMALL_GRAPH
+        return replace(self.rules, screened=self._is_dear[pair])
 
     def judge(self, pair: Pair, case: Case, rules: Rules | None = None) -> Outcome:
         self._check_time()
