@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from npulab.ir import Graph, InputError
 from npulab.viz.boxes import panel
 from npulab.viz.folding import Group, Layers
-from npulab.viz.page import section, text, wide
+from npulab.viz.page import section, text
 from npulab.viz.picture import Picture
 from npulab.viz.svg import Box, Panel, clip, render
 
@@ -102,10 +102,10 @@ def _page_parts(top: Part, limit: int) -> list[str]:
         return panel(part.layers.graph, groups, part.title, lambda group, box: link(part, group, box))
 
     first = linked(top, limit)
-    parts = [wide(render([first], ["Click a folded layer, or a node that holds a graph, to open it."] * bool(waiting)))]
+    parts = [render([first], ["Click a folded layer, or a node that holds a graph, to open it."] * bool(waiting))]
     while waiting:
         anchor, part = waiting.popleft()
-        parts.append(section(anchor, text(part.title), wide(render([linked(part, max(limit, _SECTION_BOXES))]))))
+        parts.append(section(anchor, text(part.title), render([linked(part, max(limit, _SECTION_BOXES))])))
     if left_out:
         parts.append(f"<p>The page is full, so {left_out:,} parts do not open. Draw one by itself, as a layer.</p>")
     return parts

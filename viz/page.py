@@ -17,6 +17,7 @@ h1 { font-size: 22px } h2 { font-size: 17px; margin-top: 28px }
 table { border-collapse: collapse; margin: 10px 0; font-variant-numeric: tabular-nums; overflow-wrap: normal }
 th, td { padding: 3px 10px; border-bottom: 1px solid #d8dee4; vertical-align: top }
 details { border-top: 1px solid #d8dee4; padding: 6px 0 } summary { cursor: pointer }
+[id] { scroll-margin-top: 44px }
 img, .fitted svg { max-width: 100%; height: auto }
 a { color: #0b5cad } .wide { overflow-x: auto } .faint { color: #59636e }
 .number { text-align: right; white-space: nowrap } .change { padding-left: 0; white-space: nowrap; font-size: 12px }

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from npulab.ir.files import PathLike
 from npulab.ir.text import printable
-from npulab.viz.page import page, suffix_of, wide, write_text
+from npulab.viz.page import page, suffix_of, write_text
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,7 +21,7 @@ class Picture:
     @property
     def html(self) -> str:
         """A whole page, on which folded layers and the bodies of nodes open."""
-        return page(self.title, self._page_parts() if self._page_parts else [wide(self.svg)])
+        return page(self.title, self._page_parts() if self._page_parts else [self.svg])
 
     def save(self, path: PathLike) -> None:
         """Write an .svg or .html file."""
