@@ -84,7 +84,11 @@ def pairs(scratch):
     ]
     cold = [measure("npulab", [job], scratch / f"cold{n}")["results"][0][1] for n, job in enumerate(jobs[::6])]
     print(f"npulab, every sixth pair in a new process with an empty cache: median {statistics.median(cold):.2f} s")
-    for label, tool in (("npulab, filling the cache", "npulab"), ("npulab, warm", "npulab"), ("Polygraphy", "polygraphy")):
+    for label, tool in (
+        ("npulab, filling the cache", "npulab"),
+        ("npulab, warm", "npulab"),
+        ("Polygraphy", "polygraphy"),
+    ):
         results = measure(tool, jobs, scratch / "cache")["results"]
         right = [case["expect"] for case, (status, _) in zip(cases, results) if status == case["expect"]]
         median = statistics.median(seconds for _, seconds in results)

@@ -59,8 +59,10 @@ class Pair:
 
     @cached_property
     def inexact(self) -> set[Term]:
-        """The terms that depend on the elements of a float leaf."""
+        """The terms that depend on a float leaf's elements, or on a rounded constant of the original."""
         reached = {term for term in self.leaves if term.value.dtype in dtypes.FLOATS}
+        constants = {term for step in self.before_steps for term in step.reads}
+        reached |= {term for term in constants if term.data is not None and may_be_rounded(term.data)}
         for step in self.steps:
             if not has_trait(step.node, Trait.SHAPE_ONLY) and not reached.isdisjoint(step.reads):
                 reached.update(step.results)
