@@ -137,6 +137,14 @@ class _Machine:
         self.last_readers: dict[str, Node | None] = {v.name: node for node in graph.nodes for v in node.operands}
         self.last_readers.update((value.name, None) for value in graph.outputs)
         self._check_weights(graph)
+        self._check_alignment(graph)
+
+    def _check_alignment(self, graph: Graph) -> None:
+        for name, span in self.spans.items():
+            if span.start % (width := graph.values[name].dtype.itemsize):
+                reason = f"{self._placed(name)} does not start on a multiple of its elements' {width} bytes"
+                if self.strict:
+                    raise MemoryFault(reason, graph.producers.get(name), (name,))
 
     def _check_weights(self, graph: Graph) -> None:
         """A weight is live in every run, so nothing may ever share its bytes."""
@@ -219,6 +227,8 @@ class _Machine:
         names = [value.name for value in ports]
         if is_no_task(node) and (unfixed := [value for value in ports if not value.type.is_static]):
             raise MemoryFault(f"{node!r}: it has no task, but {unfixed[0]!r} has no fixed shape", node, names)
+        if not _only_moves(node):
+            self._fault(node, "it has no task, so nothing computes its result", *names)
         results = []
         for value, array in zip(node.outputs, meant):
             # A view of a tensor whose size only the run knows has nothing in the array to stand for.
@@ -278,6 +288,11 @@ class _Machine:
     def _fault(self, node: Node | None, reason: str, *buffers: str) -> None:
         if self.strict:
             raise MemoryFault(f"{node or 'the output of the graph'}: {reason}", node, buffers)
+
+
+def _only_moves(node: Node) -> bool:
+    is_idle_cast = node.op == "Cast" and node.operands[0].dtype == node.output.dtype
+    return is_idle_cast or has_trait(node, Trait.VIEW | Trait.MOVEMENT)
 
 
 def _wrong_numbers(node: Node, results: Sequence[Array], meant: Sequence[Array]) -> str | None:

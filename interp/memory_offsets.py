@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from npulab.ir import Graph, InputError, Node, Trait, Value, dtypes, has_trait, marks
 from npulab.ir.ops.cann import CONCATS
+from npulab.ir.ops.tile import KERNEL
 
 _GAP = 512  # poison between the blocks that are placed here
 
@@ -107,7 +108,10 @@ def _read_offset(value: Value) -> int:
 
 def _require_complete(graph: Graph, values: Mapping[str, Value], offsets: Mapping[str, int]) -> None:
     if not has_plan(graph):
-        raise InputError('memory mode needs a memory plan, and this graph has none; optimize it with to="device"')
+        if [node.op for node in graph.nodes] == [KERNEL]:
+            return  # its tiles have their addresses, and nothing lies between kernels
+        level = "device" if graph.level == "graph" else graph.level
+        raise InputError(f'memory mode needs a memory plan, and this graph has none; optimize it with to="{level}"')
     known = set(graph.constants)  # before the graph runs, and so as good as a constant
     for node in graph.nodes:
         is_known = has_trait(node, Trait.SHAPE_ONLY) or all(value.name in known for value in node.operands)

@@ -87,12 +87,13 @@ class Machine:
         results, written = self._results(beat, sources), beat.spans[-1]
         if step.creates:
             memories.claim(step.creates, beat.cores)
-            # An op writes while it still reads, so its result may lie over an operand only from the same address.
+            # An operand at the very same address may be overwritten in place, which `_check_in_place` judges.
             for raw in (window.raw for window in step.windows[:-1] if window.raw.address != step.creates.address):
                 memories.check(beat, raw)
         if node.op == "tile.FillPad":
             written = tuple(span._replace(shape=(span.shape[0], *target.shape)) for span in written)
         parts = memories.parts(target, written)
+        self._check_in_place(beat, parts)
         for part, result in zip(parts, results):
             if node.attrs.get("atomic"):
                 # Core by core, since several may write the same elements.
@@ -101,6 +102,21 @@ class Machine:
             else:
                 part[...] = result
         return parts
+
+    def _check_in_place(self, beat: Beat, written: Sequence[Array]) -> None:
+        """An op writes while it still reads, so it may overwrite only those elements that it is done with."""
+        *sources, target = beat.step.windows
+        for source, spans in zip(sources, beat.spans):
+            is_at_same_address = (source.memory, source.raw.address) == (target.memory, target.raw.address)
+            if not (source.raw is target.raw if target.memory == "gm" else is_at_same_address):
+                continue
+            for read, part, span in zip(self.memories.parts(source, spans), written, spans):
+                is_safe = read.ctypes.data == part.ctypes.data and _keeps_ahead(beat.step.node, source, target)
+                if not is_safe and np.shares_memory(read, part):
+                    raise ExecutionError(
+                        f"it writes {target.raw.name!r} over elements of {source.raw.name!r} that it has yet to read"
+                        + beat.spell(span.core)
+                    )
 
     def _read(self, source: Window | Array | None, spans: Iterator[tuple[Span, ...]]) -> Any:
         if isinstance(source, Window):
@@ -175,6 +191,19 @@ class Machine:
         if a.dtype == dtypes.BOOL:  # Any and All
             return self._tensor_op(op, (a != 0).astype(np.uint8), b if is_reduction else b != 0) != 0  # type: ignore[no-any-return]
         return run_node(_tensor_node(op, a.dtype), [a, b if is_reduction else b.astype(a.dtype)])[0]
+
+
+def _keeps_ahead(node: Node, source: Window, target: Window) -> bool:
+    """Whether an op that reads and writes from one address reads each element before it writes over it."""
+    if target.dtype.itemsize > source.dtype.itemsize or node.attrs.get("perm"):
+        return False
+    if node.op == "tile.Reduce":
+        return source.is_contiguous and target.is_contiguous
+
+    def walk(window: Window) -> list[tuple[int, int]]:
+        return [(size, stride) for size, stride in zip(window.shape, window.strides) if size > 1]
+
+    return walk(source) == walk(target)
 
 
 @cache

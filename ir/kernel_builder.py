@@ -152,6 +152,7 @@ class KernelBuilder:
         name: str | None = None,
     ) -> Value:
         """Write a tensor, row-major in the order of `axes`. A Scalar fills the whole view, in `dtype` if given."""
+        x = x if isinstance(x, Value) else self.scalar(x, dtype)
         if repeats is None and x.name not in self._scalars:
             own = dict(zip(self.axes, self._repeats(x)))
             repeats = [own[axis] for axis in self._axes(axes)]
@@ -162,6 +163,8 @@ class KernelBuilder:
         if shape is None:
             if len(stores) != 1:
                 raise ShapeError("an Output needs its shape, unless exactly one Store writes it")
+            if "axes" not in stores[0].marks:
+                raise GraphError(f"an Output takes Stores, but {stores[0].name!r} lies in global memory")
             view = View.of(stores[0])
             walked = iter(sorted((pair for pair in zip(view.strides, view.repeats) if pair[1] > 1), reverse=True))
             shape = [repeat if repeat == 1 else next(walked)[1] for repeat in view.repeats]

@@ -104,7 +104,10 @@ def _spread(step: Step) -> list[Loop]:
 
 
 def _verify_races(raw: Raw, writers: Sequence[Step], readers: Sequence[tuple[Step, Window]], space: Space) -> None:
-    """Cores wait for one another only where their loop ends, so within it none may read what another writes."""
+    """Cores wait for one another only where their loop ends, so within it none may read what another writes.
+
+    Nor may two write one element, unless both do so by the same atomic op, whose order is free.
+    """
 
     def accesses(step: Step, window: Window, loop: Loop) -> Iterator[tuple[int, int, Array]]:
         at = space(step.loop)
@@ -112,21 +115,29 @@ def _verify_races(raw: Raw, writers: Sequence[Step], readers: Sequence[tuple[Ste
         for row, (first, valid) in enumerate(zip(at(window.first), at.table(window.valid))):
             yield row, cores[row], first + np.tensordot(window.strides, np.indices(valid), 1).astype(np.int64)
 
+    def require_apart(loop: Loop, writes: Sequence[Step], others: Sequence[tuple[Step, Window]], verb: str) -> None:
+        if not others:
+            return
+        owners = np.full(raw.value.type.size, -1, np.int16)  # -2 is several cores
+        for step in writes:
+            for _, core, elements in accesses(step, step.windows[-1], loop):
+                owners[elements] = np.where(np.isin(owners[elements], (-1, core)), core, -2)
+        for step, window in others:
+            for row, core, elements in accesses(step, window, loop):
+                require(
+                    np.isin(owners[elements], (-1, core)).all(),
+                    f"{step.node!r}: it {verb} a part of {raw.name!r} that another core writes in the same loop"
+                    + space(step.loop).spell(row),
+                )
+
     if raw.loop and raw.loop.cores > 1:
         return
-    for loop in {loop for step in writers for loop in _spread(step)}:
-        if reads := [(step, window) for step, window in readers if loop in _spread(step)]:
-            owners = np.full(raw.value.type.size, -1, np.int16)  # -2 is several cores
-            for step in (step for step in writers if loop in _spread(step)):
-                for _, core, elements in accesses(step, step.windows[-1], loop):
-                    owners[elements] = np.where(np.isin(owners[elements], (-1, core)), core, -2)
-            for step, window in reads:
-                for row, core, elements in accesses(step, window, loop):
-                    require(
-                        np.isin(owners[elements], (-1, core)).all(),
-                        f"{step.node!r}: it reads a part of {raw.name!r} that another core writes in the same loop"
-                        + space(step.loop).spell(row),
-                    )
+    for loop in dict.fromkeys(loop for step in writers for loop in _spread(step)):
+        atomics = {step: step.node.attrs.get("atomic") for step in writers if loop in _spread(step)}
+        require_apart(loop, list(atomics), [each for each in readers if loop in _spread(each[0])], "reads")
+        for kind in dict.fromkeys(atomics.values()):
+            unlike = [(step, step.windows[-1]) for step in atomics if atomics[step] != kind]
+            require_apart(loop, [step for step in atomics if atomics[step] == kind], unlike, "updates")
 
 
 def _verify_cores(step: Step, target: Target) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from npulab.hw_model import Chip, load_chip
-from npulab.ir import Graph, GraphError, Node, Trait, has_trait, verify
+from npulab.ir import Graph, GraphError, Node, ShapeError, Trait, has_trait, verify
 from npulab.ir.loop_nest import (
     COMPUTE_TYPES,
     FUSED,
@@ -21,7 +21,10 @@ from npulab.ir.loop_nest import (
     LoopNest,
     Schedule,
 )
+from npulab.ir.ops.tile import KERNEL
+from npulab.ir.tile_verifier import verified_program
 from npulab.passes.base import Context, Pass
+from npulab.passes.tile.builder import chip_record
 
 # The dtypes that the 910B's reductions take. No such list is known for other chips.
 _DTYPES_OF_910B = {
@@ -35,9 +38,18 @@ Faults = Iterator[tuple[Node, str]]
 
 
 def hardware_faults(graph: Graph, chip: Any = "910b2") -> list[str]:
-    """Why the chip cannot run the graph's fused kernels, one line a fault. A legal graph gives none."""
+    """Why the chip cannot run the graph's fused and tiled kernels, one line a fault. A legal graph gives none."""
     verify(graph)
-    return _faults(graph, load_chip(chip))
+    return [*_faults(graph, load_chip(chip)), *_tile_faults(graph, chip)]
+
+
+def _tile_faults(graph: Graph, chip: Any) -> Iterator[str]:
+    """The verifier holds a tiled kernel to the chip that it records, which need not be this one."""
+    for node in (node for node in graph.walk() if node.op == KERNEL):
+        try:
+            verified_program(node.attrs["body"], chip_record(chip))
+        except ShapeError as error:
+            yield f"in {node!r}: {error}"
 
 
 @dataclass(frozen=True)

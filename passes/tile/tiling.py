@@ -43,7 +43,7 @@ class TileKernels(Pass):
                 except (NotTiled, LimitError) as error:
                     reasons[node.name] = str(error)
             nodes.append(node)
-        _report(priced, {node.name for node in nodes if node.op == tile.KERNEL}, reasons, context)
+        _report(priced, nodes, reasons, context)
         return source if tuple(nodes) == source.nodes else replace(source, nodes=tuple(nodes))
 
 
@@ -98,12 +98,15 @@ def _split_addend(node: Node, rw: Rewriter) -> Replacement:
     return k.call(rw, product, addend)  # type: ignore[no-any-return]
 
 
-def _report(priced: Estimate, done: set[str], reasons: dict[str, str], context: Context) -> None:
+def _report(priced: Estimate, nodes: list[Node], reasons: dict[str, str], context: Context) -> None:
+    done = {node.name for node in nodes if node.op == tile.KERNEL}
+    # The estimate also has launches that are no nodes, such as the conversions round a plain Conv.
+    left = {node.name for node in nodes} - done
     whole: dict[str, list[str]] = defaultdict(list)
     for kernel in priced.kernels:
         if kernel.name in reasons:
             context.note(f"left whole: {kernel.op} node {kernel.name!r}: {reasons[kernel.name]}")
-        elif kernel.name not in done:
+        elif kernel.name in left:
             whole[kernel.op].append(kernel.name)
     for op, names in whole.items():
         context.note(f"left whole: {len(names)} {op}: {', '.join(map(repr, names))}")

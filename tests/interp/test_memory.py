@@ -197,3 +197,16 @@ def test_values_of_unknown_size_stay_outside_the_array():
     found = b.op("NonZero", b.op("Relu", b.input("x", "float32", (3, 5))))
     graph = b.build(b.op("Neg", b.op("Reshape", found, [-1])))
     assert_same_results(graph, apply(graph).graph)
+
+
+def test_a_value_starts_on_a_whole_element():
+    fault = fault_of(placed(two_live_values(), x=0, a=64, b=129, y=256))
+    assert fault.buffers == ("b",) and "multiple of its elements' 4 bytes" in str(fault)
+
+
+def test_a_node_that_computes_cannot_be_without_a_task():
+    b = GraphBuilder(level="device")
+    graph = b.build(b.op("Min", b.op("Abs", b.input("x", "float32", (8,)), name="a"), 300.0, name="y"))
+    idle = replace(graph.nodes[1], marks={marks.NO_TASK: True, marks.OUTPUT_REUSES_INPUT: True})
+    verdict = npulab.check(graph, replace(graph, nodes=(graph.nodes[0], idle)))
+    assert (verdict.status, verdict.location.node) == ("different", "y")

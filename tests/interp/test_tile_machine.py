@@ -146,6 +146,54 @@ def test_a_result_may_lie_over_its_operand_only_exactly(address, fault):
         np.testing.assert_array_equal(result(graph), -feeds_for(graph)["x"])
 
 
+def shifted_in_one_tensor(b, t, shift):
+    host = b.op("tile.Fill", np.float32(1), shape=(16, 8), address=1024)
+    source = b.op("tile.View", host, from_offset=(0, 0), shape=(8, 8))
+    return b.op("Add", t, source, raw=host, raw_offset=(shift, 0), name="e")
+
+
+def row_sums(b, t):
+    return b.op("tile.Reduce", t, kind="ReduceSum", axes=(1,), address=512)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda b, t: b.op("Cast", t, to="float64", address=0, name="e"), None),
+        (lambda b, t: b.op("Add", t, row_sums(b, t), address=512, name="e"), None),
+        (lambda b, t: b.op("Neg", b.op("tile.Strided", t, shape=(8, 8), strides=(1, 8)), address=0, name="e"), None),
+        (lambda b, t: shifted_in_one_tensor(b, t, 1), None),
+        (lambda b, t: shifted_in_one_tensor(b, t, 0), lambda x: x + 1),
+        (lambda b, t: shifted_in_one_tensor(b, t, 8), lambda x: x + 1),
+        (lambda b, t: b.op("Cast", t, to="float16", address=0), lambda x: x),
+        (lambda b, t: b.op("Add", t, row_sums(b, t), address=0), lambda x: x + x.sum(1, keepdims=True)),
+        (lambda b, t: b.op("tile.Reduce", t, kind="ReduceMax", axes=(1,), address=0), lambda x: x.max(1)[:, None]),
+    ],
+)
+def test_an_op_in_place_may_not_overwrite_what_it_has_yet_to_read(make, expected, wide):
+    b, x = started((8, 8))
+    graph = b.build(store(b, make(b, load(b, x, address=0))))
+    if expected:
+        np.testing.assert_allclose(result(graph, wide=wide), expected(feeds_for(graph)["x"]), atol=2e-3)
+    else:
+        with pytest.raises(npulab.ExecutionError, match=r"node 'e': it writes .* that it has yet to read"):
+            result(graph, wide=wide)
+
+
+def test_a_lone_kernel_needs_no_plan_for_memory_mode():
+    graph = scaled_rows()
+    np.testing.assert_array_equal(result(graph, mode="memory"), feeds_for(graph)["x"] * np.arange(24, dtype=np.float32))
+
+
+def test_hardware_faults_hold_a_kernel_to_the_chip_that_was_asked_for():
+    b, x = started((16, 16))
+    graph = b.build(store(b, product(b, load(b, x, "l1"), load(b, x, "l1"))))
+    assert npulab.hardware_faults(graph, "910b2") == []
+    (fault,) = npulab.hardware_faults(graph, "310p")
+    assert "'out': 310p has no path from l0c to gm" in fault
+
+
 def test_only_a_valid_zero_divisor_is_an_error():
     b, x = started((5,), dtype="int32")
     graph = b.build(store(b, b.op("Div", 60, load(b, x, shape=(8,), valid="tail"), name="share"), (5,)))
@@ -160,6 +208,8 @@ def test_a_kernel_in_a_larger_graph():
     outer = npulab.GraphBuilder(level="tile")
     graph = outer.build(outer.op("Neg", b.call(outer, outer.input("v", "float32", (8,)), outputs=[doubled])))
     np.testing.assert_array_equal(result(graph), -(feeds_for(graph)["v"] + np.arange(8, dtype=np.float32)))
+    with pytest.raises(npulab.InputError, match='optimize it with to="tile"'):
+        result(graph, mode="memory")
 
 
 def test_what_cannot_run_says_why():

@@ -97,3 +97,10 @@ def test_a_huge_nest_is_refused_before_it_runs():
     k.output(k.store(k.reduce("Sum", k.broadcast(k.scalar(1.0)))))
     with pytest.raises(NpulabError, match="the limit is"):
         k.build()
+
+
+def test_a_store_takes_a_number_and_an_output_only_stores():
+    k = KernelBuilder("fill", i=3)
+    with pytest.raises(GraphError, match="an Output takes Stores, but 'x' lies in global memory"):
+        k.output(k.data("x", "float32", (3,)))
+    assert str(k.output(k.store(2, dtype="int8")).type) == "int8[3]"

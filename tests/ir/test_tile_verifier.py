@@ -163,3 +163,23 @@ def test_a_kernel_needs_its_chip(chip):
 def test_tile_ops_belong_to_the_tile_level():
     b = npulab.GraphBuilder()
     refused(b, load(b, b.input("x", "float32", (4,))), "belongs to the tile level")
+
+
+@pytest.mark.parametrize(
+    ("first", "crosses", "cores", "races"),
+    [(None, True, 2, True), ("Max", True, 2, True), ("Add", True, 2, False), (None, False, 2, False),
+     (None, True, 1, False)],
+)  # fmt: skip
+def test_cores_share_an_element_only_through_one_atomic_op(first, crosses, cores, races):
+    b, x = started((2, 8))
+
+    def row(i, y):
+        tile = load(b, x, from_offset=(i, 0), shape=(1, 8))
+        y = b.op("tile.CopyOut", y, tile, to_offset=(i, 0), atomic=first)
+        return b.op("tile.CopyOut", y, tile, to_offset=(1 - i if crosses else i, 0), atomic="Add", name="add")
+
+    y = b.loop(2, row, b.op("tile.Fill", np.float32(0), shape=(2, 8), memory="gm", name="sums"), cores=cores)
+    if races:
+        refused(b, y, "'add': it updates a part of 'sums' that another core writes in the same loop")
+    else:
+        b.build(y)

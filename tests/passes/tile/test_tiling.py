@@ -234,3 +234,11 @@ def test_a_large_kernel_keeps_its_loops():
     looped, context = lowered(one_op("MatMul", (35, 53), (53, 41)), SMALL)[0], Context()
     assert UnrollTiles(max_nodes=10).run(looped, context) is looped
     assert "keeps its loops" in context.notes[0]
+
+
+def test_the_report_lists_only_nodes_of_the_graph():
+    b = npulab.GraphBuilder()
+    x = b.input("x", "float16", (1, 3, 5, 5))
+    context = Context(CHIP)
+    TileKernels().run(b.build(b.op("Conv", x, np.ones((5, 3, 3, 3), np.float16), name="conv")), context)
+    assert [note for note in context.notes if note.startswith("left whole")] == ["left whole: 1 Conv: 'conv'"]
