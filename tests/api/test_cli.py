@@ -37,7 +37,7 @@ def cli(tmp_path, monkeypatch, capsys):
 
 
 def test_help_starts_no_jax():
-    program = "import sys; from npulab.cli import app; app(['--help'], standalone_mode=False); assert 'jax' not in sys.modules"
+    program = "import sys, npulab.cli as c; c.app(['--help'], standalone_mode=False); assert 'jax' not in sys.modules"
     assert "opt" in subprocess.run([sys.executable, "-c", program], check=True, capture_output=True, text=True).stdout
 
 
