@@ -32,6 +32,8 @@ _SINGLE = {"add", "sub", "mul", "div", "max", "min", "dot_general", "reduce_sum"
 # Past this many files, the older half of the cache is deleted. A file has about 10 KB.
 _MOST_ENTRIES = 40_000
 _SUFFIX = ".program"
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_JAX_CACHE_HIT = "/jax/compilation_cache/cache_hits"
 
 Signature = tuple[tuple[tuple[int, ...], DType] | None, ...]
 
@@ -73,9 +75,26 @@ def executable(function: Callable[..., Any], static: Hashable, signature: Signat
         # Copied, since an executable that was loaded loses its code when it is serialized again.
         _store([by_call], by_program.read_bytes)
         return compiled
-    compiled = lowered.compile(options)
-    _store([by_call, by_program], lambda: pickle.dumps(serialize_executable.serialize(compiled)))
+    with _jax_events() as events:
+        compiled = lowered.compile(options)
+    # For the same reason, nothing is stored that came from JAX's own cache, which the user may have turned on.
+    if _JAX_CACHE_HIT not in events:
+        _store([by_call, by_program], partial(_serialized, compiled))
     return compiled
+
+
+@contextmanager
+def _jax_events() -> Iterator[list[str]]:
+    events: list[str] = []
+
+    def listen(event: str, **_: str | int) -> None:
+        events.append(event)
+
+    jax.monitoring.register_event_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_listener(listen)
 
 
 def _as_written(jaxpr: Any) -> dict[str, str | bool]:
@@ -109,11 +128,19 @@ def _source_hash() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
+def _serialized(compiled: Any) -> bytes:
+    """It starts with a digest, since machine code with a damaged byte would still load, and give wrong numbers."""
+    content = pickle.dumps(serialize_executable.serialize(compiled))
+    return hashlib.sha256(content).digest() + content
+
+
 def _load(entry: Path) -> Any:
     # Whatever is wrong with an entry, compiling again mends it.
     with suppress(Exception):
-        code, takes, gives = pickle.loads(entry.read_bytes())
-        return serialize_executable.deserialize_and_load(code, takes, gives, execution_devices=jax.devices()[:1])
+        stored = entry.read_bytes()
+        if hashlib.sha256(content := stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+            code, takes, gives = pickle.loads(content)
+            return serialize_executable.deserialize_and_load(code, takes, gives, execution_devices=jax.devices()[:1])
     return None
 
 
