@@ -214,7 +214,9 @@ def _needed_attributes(node: Draft, source: Node, schema: Schema) -> Iterator[tu
         if item is None:
             continue
         if name in schema.kinds or name == "num_captures":
-            if name not in schema.defaults or _stored(item) != schema.defaults[name]:
+            is_default = name in schema.defaults and _stored(item) == schema.defaults[name]
+            # ONNX's checker expands this op's function without its defaults, and then fails.
+            if not is_default or node.op == "MeanVarianceNormalization":
                 yield name, item
         elif not _says_nothing(source.op, name, item):
             raise TooOld(f"the attribute {name}")

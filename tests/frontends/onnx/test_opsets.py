@@ -28,6 +28,7 @@ OLD_SPELLINGS = [
     (12, CUBE + "{ y = ReduceSum<axes = [0, -1]>(x) }"),
     (17, CUBE + "{ y = ReduceL2<axes = [1]>(x) }"),
     (9, CUBE + "{ y = ReduceMax(x) }"),
+    (13, IMAGE + "{ y = MeanVarianceNormalization<axes = [0, 2, 3]>(x) }"),
     (9, CUBE + "{ y = Softmax(x) }"),
     (11, CUBE + "{ y = Softmax<axis = 2>(x) }"),
     (12, CUBE + "{ y = LogSoftmax<axis = 0>(x) }"),
