@@ -68,7 +68,7 @@ def _shortcut(t: Translator, name: str, values: tuple[Value, ...]) -> Value | No
     for x, other in (a, b), (b, a):
         if name == "max" and _number(other) in (0, -math.inf):
             return t.op("Relu", x) if _number(other) == 0 else x
-    if name == "div" and (total := t.maker(a, "ReduceSum")) and a.type.size:
+    if name == "div" and (total := t.maker(a, "ReduceSum")) and total.operands[0].type.size:
         is_mean = _number(b) == total.operands[0].type.size // a.type.size
         return t.op("ReduceMean", *total.operands, **total.attrs) if is_mean else None
     # A sum over a window is written as an average times its count.
@@ -86,6 +86,19 @@ def _shortcut(t: Translator, name: str, values: tuple[Value, ...]) -> Value | No
 @elementwise("ne")
 def _unequal(t: Translator, equation: Equation, a: Value, b: Value) -> Value:
     return t.op("IsNaN", a) if a is b and a.dtype in dtypes.FLOATS else t.op("Not", t.op("Equal", a, b))
+
+
+@elementwise("lt_to", "le_to")
+def _in_sorted_order(t: Translator, equation: Equation, a: Value, b: Value) -> Value:
+    """Searching compares as sorting does, with NaN last. JAX has taken the sign off zeros and NaNs beforehand."""
+    is_strict = equation.primitive.name == "lt_to"
+    if a.dtype == dtypes.BOOL:
+        a, b = t.cast(a, dtypes.INT32), t.cast(b, dtypes.INT32)
+    plain = t.op("Less" if is_strict else "LessOrEqual", a, b)
+    if a.dtype not in dtypes.FLOATS:
+        return plain
+    last = t.op("IsNaN", b)
+    return t.op("Or", plain, t.op("And", last, t.op("Not", t.op("IsNaN", a))) if is_strict else last)
 
 
 def where(t: Translator, condition: Value, x: Value, y: Value) -> Value:

@@ -25,6 +25,8 @@ def from_flax(module: Any, /, *args: Any, variables: Any = None, method: str = "
     """
     from flax import linen, nnx
 
+    if isinstance(module, type):
+        raise InputError(f"from_flax takes a module, not its class; pass {module.__name__}(...)")
     if not isinstance(module, nnx.Module | linen.Module):
         raise InputError(f"from_flax takes an NNX or Linen module, not a {type(module).__name__}; try from_jax")
     if not isinstance(method, str) or not callable(signed := getattr(module, method, None)):

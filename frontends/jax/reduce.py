@@ -92,6 +92,8 @@ def _top(t: Translator, equation: Equation, x: View) -> Operands:
 
 @rule("sort")
 def _sort(t: Translator, equation: Equation, *views: View) -> Operands:
+    if 0 in views[0].shape:  # ONNX's TopK takes no k of 0
+        return views
     axis, values = equation.params["dimension"], [t.full(view) for view in views]
     # TopK is stable, so sorting by each key from the last to the first sorts by all.
     for key in reversed(range(equation.params["num_keys"])):

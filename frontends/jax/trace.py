@@ -12,7 +12,7 @@ import numpy as np
 
 from npulab.frontends.jax.translate import Translator, type_of
 from npulab.frontends.jax.views import View
-from npulab.ir import Graph, InputError, TensorType, UnsupportedError, Value, verify
+from npulab.ir import Graph, InputError, NpulabError, TensorType, UnsupportedError, Value, verify
 from npulab.ir.builder import Names
 from npulab.ir.inference import map_values
 
@@ -59,8 +59,12 @@ def trace(
         closed, results = jax.make_jaxpr(flat, return_shape=True)(
             [w for _, w in weights], [leaves[at] for at in inputs]
         )
-    except jax.errors.JAXTypeError as error:
-        raise InputError(f"JAX cannot trace {name}: {str(error).splitlines()[0]}") from error
+    except NpulabError:
+        raise
+    except (TypeError, ValueError, IndexError) as error:
+        # This is how JAX says that an example does not fit. The cause keeps the traceback into the user's code.
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"JAX cannot trace {name}: {cause}") from error
     if not closed.out_avals:
         raise InputError(f"{name} gives no array")
     t, avals = Translator(), closed.in_avals

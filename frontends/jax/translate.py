@@ -172,23 +172,31 @@ def _scope(equation: Equation, outer: str) -> str:
 
 
 _CALLS = ("jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
-# Functions of jax.nn that are one op. What follows x among the arguments is the op's alpha.
+# Functions of jax.nn that are one op, each with the attributes that its arguments after x become.
 _ACTIVATIONS = {
-    "elu": "Elu", "hard_silu": "HardSwish", "leaky_relu": "LeakyRelu", "mish": "Mish", "soft_sign": "Softsign",
-    "softplus": "Softplus",
-}  # fmt: skip
+    "elu": ("Elu", "alpha"),
+    "hard_silu": ("HardSwish",),
+    "leaky_relu": ("LeakyRelu", "alpha"),
+    "mish": ("Mish",),
+    "soft_sign": ("Softsign",),
+    "softplus": ("Softplus",),
+}
 
 
 @rule(*_CALLS, folds=False)
 def _call(t: Translator, equation: Equation, *operands: View | None) -> View | Operands:
     closed = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
-    op, source = (
-        _ACTIVATIONS.get(equation.params.get("name")),
-        getattr(closed, "jaxpr", closed).debug_info.func_filename,
-    )
-    if op and str(source).replace("\\", "/").endswith("jax/_src/nn/functions.py"):
-        x, *rest = operands
-        alphas = [None if view is None or view.rank else view.scalar for view in rest]
-        if x and x.dtype in dtypes.REALS and None not in alphas:
-            return View(t.op(op, x.value, **dict(zip(["alpha"], alphas))), x.axes, x.shape)
+    if (name := equation.params.get("name")) in _ACTIVATIONS and operands:
+        (op, *attributes), (x, *rest) = _ACTIVATIONS[name], operands
+        numbers = [None if view is None or view.rank else view.scalar for view in rest]
+        fits = len(numbers) <= len(attributes) and None not in numbers
+        if x and x.dtype in dtypes.REALS and fits and _is_call_of(getattr(jax.nn, name), closed):
+            return View(t.op(op, x.value, **dict(zip(attributes, numbers))), x.axes, x.shape)
     return t.run(closed, operands)
+
+
+def _is_call_of(function: Callable[..., Any], closed: Any) -> bool:
+    """A call's name proves nothing: the function keeps it under grad, and under a vmap that moves its axes."""
+    jaxpr = getattr(closed, "jaxpr", closed)
+    plain = jax.make_jaxpr(function)(*(var.aval for var in jaxpr.invars)).eqns[0].params["jaxpr"]
+    return str(getattr(plain, "jaxpr", plain)) == str(jaxpr)

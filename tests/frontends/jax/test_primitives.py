@@ -100,7 +100,38 @@ def control(x, i):
     )
 
 
-@pytest.mark.parametrize("function", [arithmetic, movement, reductions, products, indexing, control])
+def transformed_activations(x, i):
+    functions = jax.nn.elu, jax.nn.hard_silu, jax.nn.leaky_relu, jax.nn.mish, jax.nn.soft_sign, jax.nn.softplus
+    return (
+        *(jax.vmap(f, axis)(x[:, :3, :3]) for f in functions for axis in (0, 1)),
+        *(jax.grad(lambda a, f=f: f(a).sum())(x) for f in functions),
+        *(jax.grad(f)(x[0, 0, 0]) for f in functions),
+        *(jax.jvp(f, (x,), (x * x,))[1] for f in functions),
+    )
+
+
+def searches_and_empty_tensors(x, i):
+    keys = jnp.where(x[0] > 1, jnp.nan, jnp.round(x[0])).ravel()
+    return (
+        *(jnp.searchsorted(jnp.sort(keys), -keys, side, method="compare_all") for side in ("left", "right")),
+        *(jnp.searchsorted(jnp.sort(i[0]), i[1]), jnp.interp(x[1, 0], jnp.sort(x[0, 0]), x[2, 0])),
+        *(x[:0].mean(0), jnp.sort(x[:0], 0)),
+    )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        arithmetic,
+        movement,
+        reductions,
+        products,
+        indexing,
+        control,
+        transformed_activations,
+        searches_and_empty_tensors,
+    ],
+)
 def test_agrees_with_jax(function, tmp_path):
     graph, feeds, expected = from_jax(function, X, INDEX), {"x": X, "i": INDEX}, jax.jit(function)(X, INDEX)
     save(graph, tmp_path / "model.onnx")
@@ -137,3 +168,21 @@ def test_the_graph_keeps_its_own_copy_of_a_closed_over_array():
     graph = from_jax(lambda x: x * weight, X)
     weight[:] = 2
     np.testing.assert_array_equal(npulab.run(graph, {"x": X})["output"], X)
+
+
+def test_an_activation_of_jax_is_one_op_but_its_namesake_is_not():
+    @jax.jit
+    def softplus(x):
+        return -x
+
+    def function(x):
+        x = jax.nn.leaky_relu(jax.nn.elu(x), negative_slope=0.3)
+        return softplus(jax.nn.softplus(jax.nn.soft_sign(jax.nn.mish(jax.nn.hard_swish(x)))))
+
+    ops = [node.op for node in from_jax(function, X).nodes]
+    assert ops == ["Elu", "LeakyRelu", "HardSwish", "Mish", "Softsign", "Softplus", "Neg"]
+
+
+def test_an_example_of_the_wrong_shape_is_explained():
+    with pytest.raises(npulab.InputError, match=r"JAX cannot trace lambda: .*\(5,\) and \(4,\)"):
+        from_jax(lambda x: x @ np.ones((4, 4)), X)
