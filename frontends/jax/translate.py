@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -200,3 +201,10 @@ def _is_call_of(function: Callable[..., Any], closed: Any) -> bool:
     jaxpr = getattr(closed, "jaxpr", closed)
     plain = jax.make_jaxpr(function)(*(var.aval for var in jaxpr.invars)).eqns[0].params["jaxpr"]
     return str(getattr(plain, "jaxpr", plain)) == str(jaxpr)
+
+
+@rule("call_hi_primitive", folds=False)
+def _expanded(t: Translator, equation: Equation, *operands: View) -> Operands:
+    """jax 0.12 keeps functions such as searchsorted whole until it compiles them."""
+    expand = partial(equation.primitive.to_lojax, **equation.params)
+    return t.run(jax.make_jaxpr(expand)(*(atom.aval for atom in equation.invars)), operands)
