@@ -25,7 +25,7 @@ def is_as_priced(kernel: Node) -> bool:
 def tiled(node: Node) -> list[Launch]:
     from npulab.hw_model.describe import describe  # which imports this file
 
-    if (source := tile.untiled(node)) and is_as_priced(node):
+    if (source := tile.untiled(node)) and tile.TILING in node.marks and is_as_priced(node):
         launch = describe(source)[0]
         tiling = MatmulTiling if isinstance(launch.work, Matmul) else VectorTiling
         return [replace(launch, tiling=tiling(**node.marks[tile.TILING]))]

@@ -15,6 +15,7 @@ import numpy as np
 
 from npulab.interp.kernel import Tensor
 from npulab.interp.step import run_node
+from npulab.interp.tile_poison import EXTREMES, Extreme, hides_poison, padding_reader
 from npulab.interp.tile_schedule import Beat, Span, schedule, spans_of
 from npulab.interp.tile_storage import Memories
 from npulab.interp.xla import on_xla
@@ -40,21 +41,34 @@ class Machine:
     """One run of one kernel. Use it inside `running()`."""
 
     def __init__(
-        self, attrs: Mapping[str, Any], wide: bool = False, watch: Callable[[Event, Memories], None] | None = None
+        self,
+        attrs: Mapping[str, Any],
+        wide: bool = False,
+        watch: Callable[[Event, Memories], None] | None = None,
+        extreme: Extreme | None = None,
     ) -> None:
         self.program, target = verified_program(attrs["body"], attrs["chip"])
         steps = list(self.program.walk())
         cores = max((step.core + (step.loop.cores if step.loop else 1) for step in steps), default=1)
         types = [step.creates.value.dtype for step in steps if step.creates]
         scale = max((dtypes.widened(each).itemsize // each.itemsize for each in types), default=1) if wide else 1
-        self.memories = Memories(target, cores, wide, scale)
+        self.memories = Memories(target, cores, wide, scale, extreme)
         self.moved_bytes: Counter[str] = Counter()
         # The op that is running or ran last, and the parts of memory that it wrote.
         self.node: Node | None = None
         self.written: list[Array] = []
-        self._wide, self._watch = wide, watch
+        self._attrs, self._wide, self._watch = attrs, wide, watch
 
     def run(self, operands: Sequence[Array]) -> list[Array]:
+        results = self._run_once(operands)
+        reader = padding_reader(self.program)
+        for extreme in EXTREMES if reader else ():
+            if any(map(hides_poison, results, Machine(self._attrs, self._wide, extreme=extreme)._run_once(operands))):
+                self.node = reader
+                raise ExecutionError(f"{reader!r}: it takes padding as valid, and a result depends on what lies there")
+        return results
+
+    def _run_once(self, operands: Sequence[Array]) -> list[Array]:
         for raw, array in zip(self.program.inputs, operands):
             self.memories.bind(raw, array)
         for raw in self.program.constants:

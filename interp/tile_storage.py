@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 import numpy as np
 
+from npulab.interp.tile_poison import POISON, Extreme, poison
 from npulab.interp.tile_schedule import Beat, Span
 from npulab.ir import Array, DType, ExecutionError, InputError, dtypes
 from npulab.ir.tile_program import Raw, Target, Window
-
-POISON = 0xFF  # a NaN in every float type that has one
 
 
 @dataclass(eq=False)
@@ -46,8 +44,9 @@ class _Home:
 class Memories:
     """Addresses are the chip's own. In a wide run each byte stands for `scale` bytes, so that a float64 has room."""
 
-    def __init__(self, target: Target, cores: int, wide: bool, scale: int) -> None:
+    def __init__(self, target: Target, cores: int, wide: bool, scale: int, extreme: Extreme | None) -> None:
         self.target, self.cores, self.wide, self.scale = target, cores, wide, scale
+        self._extreme = extreme
         self.peak_bytes: dict[str, int] = {}
         self.placements: list[Placement] = []
         self.step = 0
@@ -72,7 +71,7 @@ class Memories:
         if raw.memory == "gm":
             rows = self.cores if raw.loop and raw.loop.cores > 1 else 1
             storage = dtypes.aligned_empty((rows, raw.nbytes * self._growth(raw)), np.dtype(np.uint8))
-            storage[:] = _poison(raw.value.dtype, storage.shape[1], 1)
+            storage[:] = self._poison(raw, storage.shape[1], 1)
             self._homes[raw] = _Home(storage, 0, self._growth(raw))
             return
         size, scale = self.target.slot_bytes(raw), self.scale
@@ -80,7 +79,7 @@ class Memories:
         start, self._turns[raw] = raw.address + self._turns[raw] % raw.buffers * size, self._turns[raw] + 1
         storage = self._buffer(raw.memory, reserved.stop)
         rows_used = slice(cores[0], cores[-1] + 1) if cores[-1] - cores[0] < len(cores) else list(cores)
-        storage[rows_used, start * scale : (start + size) * scale] = _poison(raw.value.dtype, size * scale, scale)
+        storage[rows_used, start * scale : (start + size) * scale] = self._poison(raw, size * scale, scale)
         placement = Placement(raw.name, raw.memory, start, start + size, cores, self.step, self.step)
         self.placements.append(placement)
         home = _Home(storage, start * scale, scale, placement, reserved, frozenset(cores))
@@ -92,6 +91,9 @@ class Memories:
                 if len(theirs.lost) == len(theirs.cores):
                     del tenants[other]
         self._homes[raw] = tenants[raw] = home
+
+    def _poison(self, raw: Raw, nbytes: int, scale: int) -> Array | int:
+        return poison(raw.value.dtype, self.held(raw.value.dtype), nbytes, scale, self._extreme)
 
     def _buffer(self, memory: str, end: int) -> Array:
         if memory not in self._buffers:
@@ -141,14 +143,3 @@ class Memories:
         if window.dtype == stored:
             return parts
         return [part.astype(stored).view(window.dtype).astype(self.held(window.dtype)) for part in parts]
-
-
-def _poison(dtype: DType, nbytes: int, scale: int) -> Array | int:
-    return _integer_poison(dtype.itemsize * scale, nbytes) if dtype in dtypes.INTEGERS else POISON
-
-
-@lru_cache(maxsize=16)
-def _integer_poison(pitch: int, nbytes: int) -> Array:
-    """Integers have no NaN, so huge negative and huge positive ones take turns."""
-    pair = np.repeat(np.array([0x95, 0x6A], np.uint8), pitch)
-    return np.tile(pair, nbytes // len(pair) + 1)[:nbytes]

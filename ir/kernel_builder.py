@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,23 @@ def kernel_node(
     return Node(name, op, tuple(inputs), (output,), typed, marks=schedule.marks)
 
 
+def scalar_attrs(value: Any, dtype: Any) -> dict[str, Any]:
+    array = np.asarray(value)
+    dtype = dtypes.as_dtype(dtype if dtype is not None else "float32" if type(value) is float else array.dtype)
+    if dtype in dtypes.INTEGERS and not np.array_equal(array.astype(dtype), array):
+        raise InputError(f"{value!r} does not fit {dtype.name}")
+    return {"value": array.astype(dtype), "dtype": dtype}
+
+
+def with_scalars(inputs: Sequence[Any], scalar: Callable[[Any, Any], Value]) -> list[Value]:
+    """The operands, with `scalar(number, dtype)` for each number, in the dtype of the tensors beside it."""
+    peers = [each.dtype for each in inputs if isinstance(each, Value) and each.dtype != dtypes.BOOL]
+    return [
+        each if isinstance(each, Value) else scalar(each, peers[0] if peers and np.isscalar(each) else None)
+        for each in inputs
+    ]
+
+
 class KernelBuilder:
     """Builds one loop nest. The keywords are its axes with their sizes, outermost first.
 
@@ -78,11 +95,7 @@ class KernelBuilder:
 
     def scalar(self, value: Any, dtype: Any = None, *, name: str | None = None) -> Value:
         """A single number with no buffer. A Python float is a float32 unless `dtype` says otherwise."""
-        array = np.asarray(value)
-        dtype = dtypes.as_dtype(dtype if dtype is not None else "float32" if type(value) is float else array.dtype)
-        if dtype in dtypes.INTEGERS and not np.array_equal(array.astype(dtype), array):
-            raise InputError(f"{value!r} does not fit {dtype.name}")
-        return self.add(SCALAR, [], View((), (), ()), name, value=array.astype(dtype), dtype=dtype)
+        return self.add(SCALAR, [], View((), (), ()), name, **scalar_attrs(value, dtype))
 
     def load(
         self,
@@ -119,12 +132,8 @@ class KernelBuilder:
 
     def op(self, op: str, /, *inputs: Any, strides: Extents = None, name: str | None = None, **attrs: Any) -> Value:
         """An elementwise op. A number becomes a Scalar, and an operand gets a Broadcast where hardware needs one."""
-        op = _known(op, ELEMENTWISE)
-        peers = [each.dtype for each in inputs if isinstance(each, Value) and each.dtype != dtypes.BOOL]
-        operands = [
-            each if isinstance(each, Value) else self.scalar(each, peers[0] if peers and np.isscalar(each) else None)
-            for each in inputs
-        ]
+        op = known_op(op, ELEMENTWISE)
+        operands = with_scalars(inputs, self.scalar)
         repeats = tuple(map(max, zip(*map(self._repeats, operands), [1] * len(self.axes))))
         for index, value in enumerate(operands):
             is_whole = self._repeats(value) == repeats and value.name not in self._scalars
@@ -138,7 +147,7 @@ class KernelBuilder:
         """Sum, Mean, Max, Min, Prod, Any or All along these axes, or along all."""
         chosen = self._axes(axes)
         repeats = [1 if axis in chosen else repeat for axis, repeat in zip(self.axes, self._repeats(x))]
-        return self.add(_known(op, REDUCTIONS), [x], View.dense(self.axes, repeats), name)
+        return self.add(known_op(op, REDUCTIONS), [x], View.dense(self.axes, repeats), name)
 
     def store(
         self,
@@ -172,7 +181,7 @@ class KernelBuilder:
 
     def add(self, op: str, inputs: Sequence[Value], view: View, name: str | None = None, **attrs: Any) -> Value:
         """Add any kernel op with exactly this view, scheduled inside all the loops."""
-        op = _known(op, COMPUTE_TYPES)
+        op = known_op(op, COMPUTE_TYPES)
         name = self._names.fresh(name or op.removeprefix("kernel.").lower())
         self._nodes.append(kernel_node(name, op, inputs, view, Schedule.default(op, self.axes), attrs))
         if op == SCALAR:
@@ -222,9 +231,10 @@ class KernelBuilder:
         return View(chosen, tuple(repeats), tuple(strides)).along(self.axes)
 
 
-def _known(op: str, table: Mapping[str, Any]) -> str:
+def known_op(op: str, table: Mapping[str, Any]) -> str:
     name = "kernel." + op.removeprefix("kernel.")
     if name not in table:
-        close = [each for each in table if table[each] == op] or difflib.get_close_matches(name, table, 1, 0.8)
+        close = [each for each in table if ELEMENTWISE.get(each) == op]
+        close += difflib.get_close_matches(name, table, 1, 0.8)
         raise UnsupportedError(f"{name} here" + (f" (did you mean {close[0]}?)" if close else ""))
     return name

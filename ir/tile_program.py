@@ -120,6 +120,7 @@ class Step:
     sources: list[Window | Array | None] = field(default_factory=list)
     target: Window | None = None
     creates: Raw | None = None
+    viewed: Window | None = None  # the operand of an op that only gives another window on it
     # Each window that the op cuts: out of which, at what offset in that, and the cut.
     cuts: list[tuple[Window, Indices, Window]] = field(default_factory=list)
 
@@ -286,7 +287,7 @@ class _Scope:
 
     def _alias(self, step: Step) -> Window:
         attrs, source = step.node.attrs, self.window(step.node.operands[0])
-        shape = attrs["shape"]
+        shape, step.viewed = attrs["shape"], source
         if step.node.op == "tile.View":
             cut = _cut(step, source, attrs["from_offset"], shape, attrs["valid"])
             return replace(cut, dtype=step.node.output.dtype)

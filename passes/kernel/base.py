@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from npulab.ir import Graph, Node, Value
-from npulab.ir.kernel_builder import kernel_node
-from npulab.ir.loop_nest import BROADCAST, FUSED, SCALAR, LoopNest, Schedule, View
+from npulab.ir.kernel_builder import kernel_node, known_op, scalar_attrs, with_scalars
+from npulab.ir.loop_nest import BROADCAST, COMPUTE_TYPES, FUSED, SCALAR, LoopNest, Schedule, View
 from npulab.passes.base import Context, Pass
 from npulab.passes.rewrite import Replacement, Rewriter, map_subgraphs, rewrite
 
@@ -23,15 +23,16 @@ class KernelRewriter:
         self.uses = rw.uses
 
     def op(
-        self, op: str, /, *inputs: Value, like: Node, view: View | None = None, name: str | None = None, **attrs: Any
+        self, op: str, /, *inputs: Any, like: Node, view: View | None = None, name: str | None = None, **attrs: Any
     ) -> Value:
-        """Add a kernel op in the loops of the node `like`, and by default with the view of its output."""
-        op = "kernel." + op.removeprefix("kernel.")
+        """Add a kernel op in the loops of the node `like`, and by default with its view. A number becomes a Scalar."""
+        op = known_op(op, COMPUTE_TYPES)
+        operands = with_scalars(inputs, lambda *number: self.op(SCALAR, like=like, **scalar_attrs(*number)))
         loops = Schedule.of(like)
         wish = name or f"{like.name}/{op.removeprefix('kernel.').lower()}"
         schedule = Schedule.default(op, loops.sched_axes, loops.loop_axis)
         view = View((), (), ()) if op == SCALAR else view or View.of(like.output)
-        node = kernel_node(self.rw.node_names.fresh(wish), op, inputs, view, schedule, attrs)
+        node = kernel_node(self.rw.node_names.fresh(wish), op, operands, view, schedule, attrs)
         output = replace(node.output, name=self.rw.value_names.fresh(wish))
         return self.rw.append(replace(node, outputs=(output,))).output
 

@@ -77,6 +77,31 @@ def test_padding_holds_poison(dtype):
             assert found[5:].min() < np.iinfo(dtype).min // 2 and found[5:].max() > np.iinfo(dtype).max // 2
 
 
+def positive_part(b, x):
+    return b.op("Where", b.op("Greater", x, 0.0), x, 0.0)
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "kind"),
+    [("int32", "ReduceMin"), ("uint8", "ReduceMin"), ("bool", "ReduceMin"), ("float16", "ReduceMax")],
+)
+def test_padding_that_swallows_its_poison_is_a_fault_unless_it_is_masked_again(dtype, kind, wide, is_masked):
+    b, x = started((4, 7), dtype=dtype)
+    rows = b.op("tile.View", load(b, x, shape=(4, 8), valid="tail"), from_offset=(0, 0), shape=(4, 8), name="all")
+    rows = positive_part(b, rows) if dtype == "float16" else rows
+    rows = b.op("tile.View", rows, from_offset=(0, 0), shape=(4, 8), valid=(4, 7)) if is_masked else rows
+    graph = b.build(store(b, b.op("tile.Reduce", rows, kind=kind, axes=(1,))))
+    data = np.arange(1, 29).reshape(4, 7).astype(dtype)
+    if is_masked:
+        expected = (np.min if kind == "ReduceMin" else np.max)(data, axis=1, keepdims=True)
+        np.testing.assert_array_equal(npulab.run(graph, {"x": data}, wide=wide)["out"], expected)
+    else:
+        with pytest.raises(npulab.ExecutionError, match="'all': it takes padding as valid"):
+            npulab.run(graph, {"x": data}, wide=wide)
+
+
 def test_a_product_that_adds_to_nothing_is_poison():
     b, x = started((16, 16))
     empty = b.op("tile.Alloc", dtype="float32", shape=(16, 16), memory="l0c")

@@ -252,3 +252,20 @@ def test_the_pipeline_makes_a_kernel_legal():
     after = npulab.optimize(graph, to="kernel").graph
     assert len(hardware_faults(graph)) == 3 and hardware_faults(after) == []
     assert first_output(after, x=X) == 49
+
+
+def test_a_rule_may_use_numbers_and_is_told_of_an_unknown_op():
+    def replacing_neg(op, *numbers):
+        class Rule(npulab.KernelPass):
+            def rewrite(self, node, k):
+                return k.op(op, *node.operands, *numbers, like=node) if node.op == "kernel.Neg" else None
+
+        return [Rule()]
+
+    k = KernelBuilder("negate", i=3)
+    k.output(k.store(k.op("Neg", k.load(k.data("x", "float16", (3,))))), name="y")
+    after = npulab.optimize(k.build(), replacing_neg("Mul", -1), check=False).graph
+    assert "kernel.Mul" in [node.op for node in LoopNest.of(after.nodes[0]).body.nodes]
+    assert npulab.run(after, {"x": np.arange(3, dtype=np.float16)})["y"].tolist() == [0, -1, -2]
+    with pytest.raises(npulab.PassError, match=r"did you mean kernel\.Ln"):
+        npulab.optimize(k.build(), replacing_neg("Log"))

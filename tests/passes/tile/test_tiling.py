@@ -11,9 +11,11 @@ import npulab
 from npulab import hw_model
 from npulab.interp.layout import to_storage
 from npulab.interp.tile_observation import observe_tiles
+from npulab.interp.tile_poison import padding_reader
 from npulab.ir import Value
 from npulab.ir.kernel_builder import KernelBuilder
 from npulab.ir.layout import stored_as
+from npulab.ir.tile_program import read_program
 from npulab.passes import Context
 from npulab.passes.tile import TileKernels, UnrollTiles
 
@@ -242,3 +244,10 @@ def test_the_report_lists_only_nodes_of_the_graph():
     context = Context(CHIP)
     TileKernels().run(b.build(b.op("Conv", x, np.ones((5, 3, 3, 3), np.float16), name="conv")), context)
     assert [note for note in context.notes if note.startswith("left whole")] == ["left whole: 1 Conv: 'conv'"]
+
+
+def test_lowered_kernels_take_no_padding_as_valid_and_so_run_once():
+    b = npulab.GraphBuilder()
+    scores = b.op("MatMul", b.input("x", "float32", (17, 131)), b.input("w", "float32", (131, 97)))
+    graph = npulab.optimize(b.build(b.op("Softmax", scores)), to="tile", chip=SMALL, check=False).graph
+    assert [padding_reader(read_program(node.attrs["body"])) for node in graph.nodes] == [None, None]
