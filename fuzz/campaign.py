@@ -56,7 +56,7 @@ def run_campaign(
     if to not in LEVELS:
         raise InputError(f"the level must be one of {', '.join(LEVELS)}, not {to!r}")
     subject, graphs = _subject(passes, onnx), _models(models, shapes or {})
-    trial = Trial(subject, graphs, seed, to, load_chip(chip), shapes or {}, special_values)
+    trial = Trial(subject, graphs, seed, to, load_chip(chip), shapes or {}, special_values, onnx is not None)
     ledger = _Ledger(trial, count, None if folder is None else _writable(folder), progress)
     try:
         run_cases(trial, {case: case for case in range(count)}, ledger.enter, executor, timeout)

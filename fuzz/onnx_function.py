@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import onnx
@@ -29,7 +30,7 @@ def onnx_pass(function: OnnxFunction) -> Pass:
         name = getattr(function, "__name__", type(function).__name__)
 
         def precheck(self, graph: Graph, context: Context) -> None:
-            to_onnx(graph)
+            _read(to_onnx(graph))
 
         def run(self, graph: Graph, context: Context) -> Graph:
             model = to_onnx(graph)
@@ -38,6 +39,13 @@ def onnx_pass(function: OnnxFunction) -> Pass:
             return graph if (result.digest, _ports(result)) == (given.digest, _ports(given)) else result
 
     return FromOnnxFunction()
+
+
+def as_exported(graph: Graph) -> Graph:
+    """What the function is really given: ONNX rounds attributes to float32, and no optimizer is to blame for that."""
+    with suppress(NpulabError):  # the precheck refuses it later
+        return from_onnx(to_onnx(graph))
+    return graph
 
 
 def _ports(graph: Graph) -> list[str]:

@@ -15,7 +15,7 @@ from npulab.fuzz.bug_report import reduce
 from npulab.fuzz.findings import Finding
 from npulab.fuzz.generator import LEAST_SIZE, random_graph
 from npulab.fuzz.mutants import KINDS, mutate
-from npulab.fuzz.onnx_function import InvalidModelError, UnreadableModelError
+from npulab.fuzz.onnx_function import InvalidModelError, UnreadableModelError, as_exported
 from npulab.fuzz.shrinking import shrink
 from npulab.hw_model import Chip
 from npulab.ir import Graph, NpulabError, Shapes, input_shapes
@@ -54,6 +54,7 @@ class Trial:
     chip: Chip
     shapes: Shapes
     special_values: bool
+    through_onnx: bool = False
 
     def __call__(self, case: int) -> Finding | str:
         """A finding, or else "equivalent", "unchanged" or "skipped"."""
@@ -76,6 +77,9 @@ class Trial:
         return _finding(failures[-1], graph, case)
 
     def graph(self, case: int) -> Graph:
+        return as_exported(self._drawn(case)) if self.through_onnx else self._drawn(case)
+
+    def _drawn(self, case: int) -> Graph:
         """A random graph; or one of the models, the first time as it is, and then with up to three changes."""
         if not self.models:
             return random_graph(self.seed, case)

@@ -76,6 +76,17 @@ def test_a_campaign_that_changes_nothing_shows_nothing(tmp_path):
     assert not result and not (tmp_path / "out").exists()
 
 
+def test_the_rounding_of_an_export_is_not_blamed_on_the_function():
+    def drops_the_last_node(model):
+        model.graph.node[0].output[0] = model.graph.node.pop().output[0]
+        del model.graph.value_info[:]
+        return model
+
+    b = npulab.GraphBuilder()
+    graph = b.build(b.op("Identity", b.op("LeakyRelu", b.input("x", "float64", (3,)), alpha=0.1)))
+    assert campaign(onnx=drops_the_last_node, count=1, models=graph)
+
+
 def test_a_broken_model_is_a_finding():
     def cuts_an_edge(model):
         model.graph.node[-1].input[0] = "<nowhere>"
