@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from npulab.fuzz import arithmetic_motifs, layer_motifs, movement_motifs
 from npulab.fuzz.draw import FLOATS, INTEGERS, SYMBOLS, Draw, Motif, require, shape_of
@@ -43,7 +44,7 @@ def random_graph(seed: int = 0, case: int = 0) -> Graph:
 
 def _grow(d: Draw, motif: Motif, start: Value) -> Value | None:
     """The motif's result; or None, with the graph as it was, where it does not fit."""
-    lists = d.builder.nodes, d.builder.inputs, d.values
+    lists: tuple[list[Any], ...] = d.builder.nodes, d.builder.inputs, d.values
     lengths = [len(each) for each in lists]
     try:
         result = motif(d, start)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from npulab.fuzz.draw import Draw, Motif, fixed, rank_of, require, shape_of
 from npulab.ir import Value
@@ -17,7 +18,7 @@ def convolution(d: Draw, x: Value) -> Value:
     x = _padded(d, x)
     filters, kernel = group * d.pick(1, 2), [d.pick(1, 2, 3)] * spatial
     shape = (filters, channels // group) if op == "Conv" else (channels, filters // group)
-    window = d.pick({}, {}, {"pads": [1] * 2 * spatial}, {"strides": [2] * spatial}, {"auto_pad": "SAME_UPPER"})
+    window: Any = d.pick({}, {}, {"pads": [1] * 2 * spatial}, {"strides": [2] * spatial}, {"auto_pad": "SAME_UPPER"})
     bias = d.weights(x, filters) if d.chance(0.6) else None
     return _affine(d, d.op(op, x, d.weights(x, *shape, *kernel), bias, group=group, **window))
 
@@ -25,7 +26,7 @@ def convolution(d: Draw, x: Value) -> Value:
 def pooling(d: Draw, x: Value) -> Value:
     x = _padded(d, _image(d, x))
     spatial = rank_of(x) - 2
-    window = d.pick({}, {}, {"pads": [1] * 2 * spatial}, {"strides": [2] * spatial, "ceil_mode": d.chance(0.5)})
+    window: Any = d.pick({}, {}, {"pads": [1] * 2 * spatial}, {"strides": [2] * spatial, "ceil_mode": d.chance(0.5)})
     if d.chance(0.5):
         return d.op("MaxPool", x, kernel_shape=[2] * spatial, **window)
     return d.op("AveragePool", x, kernel_shape=[2] * spatial, count_include_pad=d.chance(0.5), **window)

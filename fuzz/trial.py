@@ -127,7 +127,7 @@ class Trial:
 
 def _failure(error: PassError) -> Failure:
     if error.verdict is not None and error.rejected is not None:
-        kind = "less accurate" if error.verdict.status == "equivalent" else error.verdict.status
+        kind: str = "less accurate" if error.verdict.status == "equivalent" else error.verdict.status
         return Failure(kind, error.pass_name, error.reason, error.verdict, (error.graph, error.rejected))
     if isinstance(error, PostcheckError) or isinstance(error.__cause__, InvalidModelError):
         return Failure("invalid", error.pass_name, error.reason)
