@@ -65,7 +65,7 @@ class Machine:
         for extreme in EXTREMES if reader else ():
             if any(map(hides_poison, results, Machine(self._attrs, self._wide, extreme=extreme)._run_once(operands))):
                 self.node = reader
-                raise ExecutionError(f"{reader!r}: it takes padding as valid, and a result depends on what lies there")
+                raise ExecutionError(f"{reader!r}: it takes unwritten elements as valid, and they change a result")
         return results
 
     def _run_once(self, operands: Sequence[Array]) -> list[Array]:

@@ -53,7 +53,7 @@ def hides_poison(result: Array, other: Array) -> bool:
 
 
 def padding_reader(program: Program) -> Node | None:
-    """The first op that may take some padding as valid."""
+    """The first op that may take padding, or a result that was never started, as valid."""
     if program not in _EXPOSERS:
         space = Space()
         _EXPOSERS[program] = next((step.node for step in program.walk() if _exposes(step, space(step.loop))), None)
@@ -61,6 +61,8 @@ def padding_reader(program: Program) -> Node | None:
 
 
 def _exposes(step: Step, at: Iterations) -> bool:
+    if step.node.op == "tile.Accumulate" and step.node.output.dtype not in dtypes.FLOATS:
+        return bool(at(step.node.attrs["accumulate"])[:1].any())  # it may join what nothing wrote
     for parent, offset, window in step.cuts if step.node.op not in tile.WRITES else ():
         valid = at.table(window.valid)
         if ((at.table(offset) + valid > at.table(parent.valid)).any(axis=1) & valid.all(axis=1)).any():

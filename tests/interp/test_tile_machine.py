@@ -98,8 +98,16 @@ def test_padding_that_swallows_its_poison_is_a_fault_unless_it_is_masked_again(d
         expected = (np.min if kind == "ReduceMin" else np.max)(data, axis=1, keepdims=True)
         np.testing.assert_array_equal(npulab.run(graph, {"x": data}, wide=wide)["out"], expected)
     else:
-        with pytest.raises(npulab.ExecutionError, match="'all': it takes padding as valid"):
+        with pytest.raises(npulab.ExecutionError, match="'all': it takes unwritten elements as valid"):
             npulab.run(graph, {"x": data}, wide=wide)
+
+
+def test_an_integer_maximum_that_was_never_started_is_a_fault():
+    b, x = started((8,), dtype="int32")
+    empty = b.op("tile.Alloc", dtype="int32", shape=(1,), memory="ub")
+    top = b.op("tile.Accumulate", empty, load(b, x), kind="ReduceMax", axes=(0,), accumulate=1, name="top")
+    with pytest.raises(npulab.ExecutionError, match="'top': it takes unwritten elements as valid"):
+        result(b.build(store(b, top)))
 
 
 def test_a_product_that_adds_to_nothing_is_poison():
