@@ -24,7 +24,7 @@ def load(source: PathLike | ModelProto) -> Graph:
         return demo(source.removeprefix(_DEMO))
     if not isinstance(source, str | os.PathLike):
         return _from_proto(source)
-    path, suffix = _path_and_format(source, "open")
+    path, suffix = path_and_format(source, "open")
     if suffix == ".npug":
         from npulab.ir.npug import load_npug
 
@@ -43,7 +43,7 @@ def save(graph: Graph, path: PathLike, *, external_data: bool | None = None) -> 
         raise InputError(f"save takes a graph and then a path, not a {type(graph).__name__}")
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"save takes a path, not a {type(path).__name__}")
-    path, suffix = _path_and_format(path, "write")
+    path, suffix = path_and_format(path, "write")
     if external_data and suffix != ".onnx":
         raise InputError(f"only .onnx files have external data, not {suffix} files")
     if suffix == ".npug":
@@ -65,7 +65,7 @@ def _from_proto(model: object) -> Graph:
     return from_onnx(model)
 
 
-def _path_and_format(name: PathLike, verb: str) -> tuple[Path, str]:
+def path_and_format(name: PathLike, verb: str) -> tuple[Path, str]:
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         raise InputError(f"cannot {verb} {name}: it is a folder")

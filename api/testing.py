@@ -33,12 +33,12 @@ def assert_preserves(a_pass: PassLike, graph: Any, *, must_change: bool = False,
     __tracebackhide__ = True
     before = _as_graph(graph)
     try:
-        after = optimize(before, [a_pass], **{"strict": True, **options}).graph
+        after = optimize(before, [a_pass], **{**options, "strict": True, "check": True}).graph
     except PassError as error:
         if error.verdict is None:
             raise AssertionError(printable(error)) from error
         raise AssertionError(f"{printable(error)}\n{_explain(error.verdict)}") from None
-    if must_change and after is before:
+    if must_change and after.digest == before.digest:
         raise AssertionError("the pass left the graph unchanged")
     return after
 

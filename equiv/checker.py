@@ -106,7 +106,8 @@ class Checker:
             comparison = self._comparison(before, after, rules, unfused)
             verdict = comparison.decide(end_to_end, deadline)
             if mismatch and verdict.status != "different":
-                return self._of_another_signature(before, mismatch)
+                notes = ("the numbers agree",) if verdict.status == "equivalent" else ()
+                return replace(self._of_another_signature(before, mismatch), notes=notes)
             if mismatch:
                 return replace(verdict, notes=(*verdict.notes, str(mismatch)))
             if verdict.status != "different" and needs_memory_mode(after):

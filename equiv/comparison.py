@@ -123,13 +123,16 @@ class Comparison(Trials):
             return Verdict("inconclusive", f"{blind[0]} was NaN, or lost in noise, on every input tried")
         # Rounding is lucky now and then, so one probe alone does not count.
         loss = max((sorted(each)[-2] for each in self.losses.values() if len(each) > 1), default=1.0)
-        notes = ["NaN, infinity or the sign of zero differ; special_values=True counts that"]
+        notes = {
+            "NaN, infinity or the sign of zero differ; special_values=True counts that": self.special_values_differ,
+            "some integers or booleans flip, where rounding noise explains it": self.flipped,
+        }
         return Verdict(
             "equivalent",
             f"no difference on {self._what_was_tried()} (a test, not a proof)",
             error=self.error,
             accuracy_loss=loss,
-            notes=tuple(notes if self.special_values_differ else ()),
+            notes=tuple(note for note, holds in notes.items() if holds),
         )
 
     def _never_compared(self) -> list[str]:

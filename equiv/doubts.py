@@ -11,18 +11,18 @@ import numpy as np
 
 from npulab.equiv.alone import Probing, probe_alone
 from npulab.equiv.cache import Sample
-from npulab.equiv.feeding import Case
+from npulab.equiv.feeding import Case, Feeder
 from npulab.equiv.judge import Finding, judge
-from npulab.equiv.pair import RejectedError
-from npulab.equiv.probes import ORDINARY, Domain
+from npulab.equiv.pair import Pair, RejectedError
+from npulab.equiv.probes import ORDINARY, Domain, aimed_probes
 from npulab.equiv.reach import reach, spanning, union
-from npulab.equiv.regions import Region
+from npulab.equiv.regions import Region, ancestors
 from npulab.equiv.sizes import RUNS_A_TRIAL, Sizes, Work
 from npulab.equiv.steer import towards
 from npulab.equiv.terms import Term, cone
 from npulab.equiv.trials import Trials
 from npulab.equiv.verdict import LARGE_ACCURACY_LOSS
-from npulab.ir import LimitError
+from npulab.ir import Array, LimitError, dtypes
 
 # Shares of work, in the seconds that `Work` reckons.
 _FOR_SAMPLES = 0.6
@@ -70,7 +70,8 @@ class Inquiry:
         doubts = {} if trials.is_small else self._on_real_values(regions)
         doubts = self._still_shown(regions, earlier) | doubts
         # Where a small graph's region starts at its inputs, every probe has been tried on it already.
-        covered = {region for region in regions if trials.is_small and inputs.issuperset(region.pair.leaves)}
+        is_plain = trials.is_small and not trials.whole.can_flip
+        covered = {region for region in regions if is_plain and inputs.issuperset(region.pair.leaves)}
         apart = [region for region in regions if region.stands_alone and region not in covered and region not in doubts]
         forms = {region.form(trials.before) for region in apart}
         for region in apart:
@@ -129,14 +130,14 @@ class Inquiry:
         return self._probed[key]
 
     def _rests_on_structure(self, region: Region) -> bool:
-        """Whether it agrees on real values but not on the same ones shuffled, as when rows must sum to 1."""
+        """Whether it agrees on real values but not on others in the same range, as when rows must sum to 1."""
         if all(term.step is None for term in region.read_for_values):
             return False
         rng, votes = np.random.default_rng(self.trials.settings.seed), 0
         for sample in [each for each in self.trials.tried.values() if each.case.generic][:3]:
             with suppress(RejectedError, LimitError):
                 real = sample.values(region.pair.leaves)
-                mixed = {t: rng.permutation(real[t].ravel()).reshape(real[t].shape) for t in region.pair.leaves}
+                mixed = {term: _stirred(real[term], rng) for term in region.pair.leaves}
                 agrees = [judge(region.pair, feeds, self.trials.rules).finding is None for feeds in (real, mixed)]
                 votes += agrees == [True, False]
         return votes >= 2
@@ -147,7 +148,30 @@ class Inquiry:
             for term in leaves:
                 seen = [sample[term] for sample in self.trials.tried.values() if not sample.case.special]
                 domains[term] &= union([spanning(array) for array in seen if np.isfinite(array).any()] or [Domain()])
+        else:
+            for term in leaves:
+                domains[term] &= self._tried_out(term)
         return domains
+
+    def _tried_out(self, leaf: Term) -> Domain:
+        """What the cheap ops right before a leaf give on all probes. Intervals miss that x * sigmoid(x) > -0.3."""
+        trials, near = self.trials, ancestors(leaf, through_products=False)
+        starts = {
+            term for term in near if not (term.step and near.issuperset(t for t in term.step.reads if t.data is None))
+        }
+        pair, sample = Pair([leaf], [leaf], starts), self.stock.small
+        if not pair.steps or Work(pair.steps, trials.before.values)(sample.case.sizes) > _FOR_A_DOUBT / 400:
+            return Domain()
+        shapes = {term: array.shape for term, array in sample.values(pair.leaves).items()}
+        domains = reach(pair.leaves, self.stock.domains)
+        feeder = Feeder(pair, pair.leaves, trials.before.values, trials.settings.seed, domains, shapes)
+        seen = [sample[leaf]]
+        for probe in aimed_probes(feeder.slots(sample.case.sizes) or ()):
+            for case in itertools.islice(feeder.cases(probe, sample.case.sizes), 1):
+                with suppress(RejectedError, LimitError):
+                    seen += pair.run(case.feeds)[0]
+        found = union([spanning(array) for array in seen if np.isfinite(array).any()] or [Domain()])
+        return Domain(found.low, found.high)
 
     def _may_occur(self, sizes: Sizes) -> bool:
         """False where the whole first graph is seen to reject these sizes, or both graphs to agree at them."""
@@ -185,3 +209,11 @@ class Inquiry:
             if leaf.is_real and steering < _FOR_A_DOUBT / 100 and array.size and array.ndim == len(index):
                 target = float(array[tuple(place % size for place, size in zip(index, array.shape))])
                 yield from towards(leaf, target, list(trials.tried.values()), trials.cache.sample)
+
+
+def _stirred(array: Array, rng: np.random.Generator) -> Array:
+    shuffled = rng.permutation(array.ravel()).reshape(array.shape)
+    if array.dtype not in dtypes.REALS or not np.isfinite(array).all():
+        return shuffled
+    share = rng.random(array.shape)
+    return np.asarray(share * array + (1 - share) * shuffled).astype(array.dtype)

@@ -26,6 +26,7 @@ class Case:
     sizes: Sizes
     generic: bool = False
     special: bool = False
+    own: bool = False  # the user gave it, so whatever is in it can really occur
 
     def __str__(self) -> str:
         return f"{self.label}, with {spell_sizes(self.sizes)}" if self.sizes else self.label

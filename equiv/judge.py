@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import final
 
 import numpy as np
 
 from npulab.equiv.lanes import Watched, wide
 from npulab.equiv.pair import Pair, RejectedError
-from npulab.equiv.terms import Arrays, Runner, declared
+from npulab.equiv.terms import Arrays, Runner, cone, declared
 from npulab.equiv.verdict import Difference
 from npulab.ir import Array, ExecutionError, LimitError, dims, dtypes
 
@@ -24,6 +25,9 @@ _MOST_LANES = 16
 _SAFETY = 3.0
 # An error or a band of this share of the result says nothing about rounding any more.
 _GROSS = 0.02
+_RUINED = 0.25
+# These give an infinity or a NaN at a plain finite value, without any overflow.
+_POLES = ("Log", "Log1p", "Sqrt", "Atanh", "Acosh", "Asin", "Acos")
 
 Runs = tuple[list[Array], list[Array]]
 
@@ -50,6 +54,9 @@ class Outcome:
     findings: list[Finding] = field(default_factory=list)
     # Gross differences in the declared dtypes that noise could explain. They count once a region shows the cause.
     unexplained: list[Finding] = field(default_factory=list)
+    # Right in theory, but rounding leaves nothing of it. That is a fault on ordinary inputs, and elsewhere a loss.
+    ruin: Finding | None = None
+    flipped: bool = False
     compared: set[int] = field(default_factory=set)
     error: float = 0.0
     accuracy_loss: float | None = None
@@ -60,36 +67,55 @@ class Outcome:
         return max(self.findings, key=lambda finding: finding.clarity, default=None)
 
 
-def judge(pair: Pair, feeds: Arrays, rules: Rules) -> Outcome:
-    """Raises RejectedError where the original refuses the inputs."""
+def judge(pair: Pair, feeds: Arrays, rules: Rules, special: bool = False, own: bool = False) -> Outcome:
+    """Raises RejectedError where the original refuses the inputs.
+
+    `special` says that NaN or infinity was put into them on purpose, and `own` that they come from the user.
+    """
     try:
         before, after = pair.run(feeds)
     except ExecutionError as error:
         return Outcome([Finding(0, Difference("error", f"only the second graph fails: {error}"), math.inf)])
-    trial = _Trial(pair, feeds, rules)
+    trial = _Trial(pair, feeds, rules, special, own)
     for output, (a, b) in enumerate(zip(before, after)):
         trial.compare(output, a, b)
-    if trial.outcome.findings and any(step in pair.old_steps for step in trial.watched.undefined_casts):
-        raise RejectedError("it casts a float that is out of the integer type's range")
-    return trial.outcome
+    outcome = trial.outcome
+    if trial.has_special_inputs and not rules.special_values:
+        return Outcome(special_values_differ=outcome.special_values_differ or bool(outcome.findings))
+    if outcome.findings and (undefined := set(trial.watched.undefined_casts).intersection(pair.old_steps)):
+        # A float that its integer type cannot hold has no defined result, so what follows from it proves nothing.
+        sources = [cone([root], pair.leaves.__contains__)[0] for root in pair.before]
+        outcome.findings = [each for each in outcome.findings if undefined.isdisjoint(sources[each.output])]
+        outcome.unexplained = [each for each in outcome.unexplained if undefined.isdisjoint(sources[each.output])]
+    return outcome
 
 
 class _Trial:
     """Further runs are made only as far as the comparison needs them."""
 
-    def __init__(self, pair: Pair, feeds: Arrays, rules: Rules) -> None:
+    def __init__(self, pair: Pair, feeds: Arrays, rules: Rules, special: bool, own: bool) -> None:
         self.pair, self.feeds, self.rules = pair, feeds, rules
+        self.special, self.own = special, own
         self.outcome = Outcome()
         self._lanes: list[Runs | None] = []
 
     def compare(self, output: int, a: Array, b: Array) -> None:
-        if (a.shape, a.dtype) != (b.shape, b.dtype):
+        if a.shape != b.shape and self._noise_moves_the_shape(output, a, b):
+            self.outcome.flipped = True
+        elif (a.shape, a.dtype) != (b.shape, b.dtype):
             types = [each.dtype.name + dims.spell(each.shape) for each in (a, b)]
             self._report(output, Difference("signature", "it is {} before and {} after".format(*types)), math.inf)
         elif a.dtype in dtypes.FLOATS:
             self._compare_floats(output, a, b)
         else:
             self._compare_integers(output, a, b)
+
+    def _noise_moves_the_shape(self, output: int, a: Array, b: Array) -> bool:
+        """A flip before NonZero changes how many elements come out."""
+        if self.rules.exact or not self.pair.can_flip or a.ndim != b.ndim:
+            return False
+        others = chain([self.wide], map(self._lane, range(_MOST_LANES)))
+        return any(runs and [side[output].shape for side in runs] != [a.shape, b.shape] for runs in others)
 
     def _compare_integers(self, output: int, a: Array, b: Array) -> None:
         differs = np.flatnonzero(a != b)
@@ -98,10 +124,13 @@ class _Trial:
             self.outcome.unexplained.append(Finding(output, _at("value", differs[0], a, b), CLEAR))
             wide_a, wide_b = self._picked(self.wide, output, a, differs)
             steady = wide_a != wide_b
+            if not steady.all():
+                self._look_for_inner_overflow(output, a, b, differs[~steady])
             for lane in range(_MOST_LANES):
                 if steady.any():
                     lane_a, lane_b = self._picked(self._lane(lane), output, a, differs)
                     steady &= (lane_a == wide_a) & (lane_b == wide_b)
+            self.outcome.flipped |= not steady.all()
             if 2 * differs.size > a.size and not steady.any():
                 return
             differs = differs[steady]
@@ -118,7 +147,8 @@ class _Trial:
         unequal = a != b
         if not finite.all():
             unequal &= ~(np.isnan(a) & np.isnan(b))
-            self._compare_special(output, a, b, np.flatnonzero(finite_a != finite_b), unequal & ~finite_a & ~finite_b)
+            self._compare_one_sided(output, a, b, np.flatnonzero(finite_a != finite_b))
+            self._compare_unlike(output, a, b, np.flatnonzero(unequal & ~finite_a & ~finite_b))
         flipped_zeros = (a == 0) & (b == 0) & (np.signbit(a) != np.signbit(b))
         if flipped_zeros.any():
             self._report_special(output, _at("special", np.flatnonzero(flipped_zeros)[0], a, b), VISIBLE)
@@ -141,14 +171,23 @@ class _Trial:
             self.outcome.error = max(self.outcome.error, error / largest)
         return is_close
 
-    def _compare_special(self, output: int, a: Array, b: Array, one_sided: Array, unlike: Array) -> None:
-        if unlike.any():
-            self._report_special(output, _at("special", np.flatnonzero(unlike)[0], a, b), PLAIN)
+    def _compare_unlike(self, output: int, a: Array, b: Array, places: Array) -> None:
+        """Neither is finite, and they differ. That is a fault unless an overflow or the sign of a zero may decide."""
+        if places.size and not self.has_special_inputs and not self._is_emptied and not self.pair.divides:
+            wide_a, wide_b = self._picked(self.wide, output, a, places)
+            ours, theirs = (np.nan_to_num(_take(each, places).astype(np.float64), nan=0) for each in (a, b))
+            same = (np.nan_to_num(wide_a, nan=0) == ours) & (np.nan_to_num(wide_b, nan=0) == theirs)
+            if same.any() and all(step.node.op in _POLES for step in self.watched.overflows):
+                self._report(output, _at("overflow", places[same][0], a, b), CLEAR)
+                return
+        if places.size:
+            self._report_special(output, _at("special", places[0], a, b), PLAIN)
+
+    def _compare_one_sided(self, output: int, a: Array, b: Array, one_sided: Array) -> None:
         if not one_sided.size:
             return
         first = _at("overflow", one_sided[0], a, b)
-        # On empty inputs it comes from the mean or the maximum of nothing, which ONNX leaves open.
-        if self._has_special_inputs or any(array.size == 0 for array in self.feeds.values()):
+        if self.has_special_inputs or self._is_emptied:
             self._report_special(output, replace(first, kind="special"), PLAIN)
             return
         if self.rules.exact:
@@ -182,6 +221,12 @@ class _Trial:
         error_a, error_b = np.abs(flat_a - wide_a), np.abs(flat_b - wide_b)
         rounding, gap = error_a + error_b, np.abs(wide_a - wide_b)
         self._measure_accuracy(error_a, error_b, eps * largest)
+        scale = float(np.abs(flat_a).max())
+        if error_a.max() < _GROSS * scale and _RUINED * scale < error_b.max() < math.inf and not self.pair.can_flip:
+            ruin = replace(
+                _at("value", places[error_b.argmax()], a, b), detail="rounding ruins the second graph's result"
+            )
+            self.outcome.ruin = Finding(output, ruin, PLAIN)
         if visible[worst] > _GROSS * largest and gap[worst] < _GROSS * visible[worst]:
             self._look_for_inner_overflow(output, a, b, places[(visible > _GROSS * largest) & (gap < _GROSS * visible)])
 
@@ -190,7 +235,10 @@ class _Trial:
         floor = 2 * eps * size + rounding / 4 + 4 * typical + float(dtypes.info(a.dtype).smallest_subnormal)
         floor += np.finfo(np.float32).tiny if a.dtype != dtypes.FLOAT64 else np.finfo(np.float64).tiny
         # 1 + tanh(-25) is 0 in float64 too, so no gap between the runs shows what that cancellation lost.
-        floor += 2.0**-48 * min(max(self._largest_inputs, default=0), _LARGEST_ORDINARY)
+        if self.pair.adds:
+            largest_input = max(self._largest_inputs, default=0) if all(t.is_real for t in self.feeds) else math.inf
+            lost = 2.0**-48 * min(largest_input, _LARGEST_ORDINARY)
+            floor += np.where((wide_a == 0) | (wide_b == 0), lost, 0)
         suspects = np.flatnonzero((gap > floor) & (visible > gap / 8))
         blurred = int(np.count_nonzero((visible > _GROSS * size) & ~(rounding < _GROSS * largest)))
         band = floor[suspects]
@@ -238,7 +286,7 @@ class _Trial:
                 for term, array in self.feeds.items()
             }
             runs = self._attempt(feeds, declared)
-            if runs and all(np.isfinite(array).all() for term, array in feeds.items() if term.is_real):
+            if runs and all((np.isinf(feeds[t]) == np.isinf(self.feeds[t])).all() for t in feeds if t.is_real):
                 a, b = (each.astype(np.float64) for each in self._picked(runs, output, like, places))
                 lasting |= (np.isfinite(a) != np.isfinite(b)) | (np.abs(a - b) > _GROSS * np.maximum(abs(a), abs(b)))
         return lasting
@@ -275,12 +323,21 @@ class _Trial:
         return [float(np.nan_to_num(float(np.abs(array).max()), nan=math.inf, posinf=math.inf)) for array in arrays]
 
     @cached_property
-    def _has_special_inputs(self) -> bool:
-        return math.inf in self._largest_inputs
+    def has_special_inputs(self) -> bool:
+        """Minus infinity inside a model is an everyday mask, so it counts only where it was put on purpose."""
+        arrays = [array for term, array in self.feeds.items() if term.is_real]
+        has_others = math.inf in self._largest_inputs and not all((each < np.inf).all() for each in arrays)
+        return self.special or (has_others and not self.own)
+
+    @cached_property
+    def _is_emptied(self) -> bool:
+        """With a size set to 0, a NaN is the mean or the maximum of nothing, which ONNX leaves open."""
+        return any(array.size == 0 and 0 not in (term.value.shape or ()) for term, array in self.feeds.items())
 
     @cached_property
     def _is_ordinary(self) -> bool:
-        return all(each <= _LARGEST_ORDINARY and not 0 < each < _SMALLEST_ORDINARY for each in self._largest_inputs)
+        inside = (each <= _LARGEST_ORDINARY and not 0 < each < _SMALLEST_ORDINARY for each in self._largest_inputs)
+        return self.own or all(inside)
 
     def _report(self, output: int, difference: Difference, clarity: float) -> None:
         self.outcome.findings.append(Finding(output, difference, clarity))

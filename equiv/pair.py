@@ -58,6 +58,18 @@ class Pair:
         return any(step.is_discontinuous and any(term.is_real for term in step.reads) for step in changed)
 
     @cached_property
+    def adds(self) -> bool:
+        """Whether something can cancel in what changed."""
+        return any(step.node.op in ("Add", "Sub", "Sum", "ReduceSum") for step in self.old_steps + self.new_steps)
+
+    @cached_property
+    def divides(self) -> bool:
+        """Whether the sign of a zero can become that of an infinity."""
+        divisors = [step.operands[-1] for step in self.steps if step.node.op in ("Div", "Reciprocal")]
+        powers = any(step.node.op == "Pow" for step in self.steps)
+        return powers or any(term and term.data is None for term in divisors)
+
+    @cached_property
     def inexact(self) -> set[Term]:
         """The terms that depend on a float leaf's elements, or on a rounded constant of the original."""
         reached = {term for term in self.leaves if term.value.dtype in dtypes.FLOATS}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
@@ -16,6 +16,7 @@ from npulab.equiv.aims import Number, edges
 from npulab.ir import Array, DType, dtypes
 
 _LARGEST = 1e5
+_LARGEST_SIZE = 4096  # of an input that decides a shape or a trip count
 _INTEGER_EDGES = sorted(
     {
         int(edge) + step
@@ -80,7 +81,10 @@ class Probe:
         array = np.asarray(self.integers(rng, slot))
         if slot.dtype != dtypes.BOOL:
             return _as_integers(rng, array, slot, self)
-        bits = array if self.integers in (_mask, _zeros, _ones) else _bits(rng, slot)
+        if isinstance(self.integers, partial) and self.integers.func in (_spike, _ramp):
+            bits = array > 1 if array.max(initial=0) > 1 else array >= -1  # one alone differs, or a prefix does
+        else:
+            bits = array if self.integers in (_mask, _zeros, _ones) else _bits(rng, slot)
         return np.asarray(np.clip(bits, np.ceil(max(slot.domain.low, 0)), min(slot.domain.high, 1) // 1), bool)
 
 
@@ -114,14 +118,23 @@ def _as_integers(rng: Generator, array: Array, slot: Slot, probe: Probe) -> Arra
         return np.asarray(rng.choice(np.array(slot.domain.only, object), slot.shape)).astype(slot.dtype)
     if slot.extents and probe.integers is not _zeros and probe.integers is not _bits:
         extents = np.maximum(slot.extents, 1) if len(slot.extents) > 1 else max(slot.extents[0], 1)
-        array = _indices(rng, slot.shape, extents, negative=probe.integers is not _mask and low < 0)
+        indices = _indices(rng, slot.shape, extents, negative=probe.integers is not _mask and low < 0)
+        aimed = _is_near(array, slot.points) & (array >= -extents) & (array < extents)
+        array = np.where(aimed, array, indices)
     elif slot.small:
-        low, high = max(low, min(-3, high)), min(high, max(7, low))
+        bounds = [point for point in (*slot.points, slot.domain.low, slot.domain.high) if abs(point) <= _LARGEST_SIZE]
+        least, most = (int(min([-1, *bounds])) - 2, int(max([5, *bounds])) + 2) if probe is not ORDINARY else (-3, 7)
+        low, high = max(low, min(least, high)), min(high, max(most, low))
     if array.size and (array.min() < low or array.max() > high):
         array = (array.astype(object) - low) % (high - low + 1) + low
     if slot.nonzero:
         array = np.where(array == 0, min(3, high) or -1, array)
     return np.asarray(array).astype(slot.dtype)
+
+
+def _is_near(array: Array, points: Sequence[Number]) -> Array:
+    numbers = [round(point) + step for point in points if abs(point) < 2**31 for step in (-1, 0, 1)]
+    return np.isin(array.astype(np.float64), numbers)
 
 
 def _indices(rng: Generator, shape: tuple[int, ...], extents: Array | int, negative: bool) -> Array:
@@ -223,6 +236,11 @@ def _huge(rng: Generator, slot: Slot, least: int, most: int) -> Array:
     return np.asarray(rng.integers(-(2**most), 2**most - 1, slot.shape) >> rng.integers(0, most - least, slot.shape))
 
 
+def _limits(rng: Generator, slot: Slot) -> Array:
+    limits = dtypes.info(slot.dtype if slot.dtype in dtypes.INTEGERS else dtypes.INT32)
+    return _among(rng, slot, [int(limits.max), int(limits.min), int(limits.max) - 1, int(limits.min) + 1])
+
+
 def _any_of(rng: Generator, slot: Slot, patterns: Sequence[Pattern]) -> Array:
     return patterns[int(rng.integers(len(patterns)))](rng, slot)
 
@@ -267,6 +285,7 @@ _FURTHER = (
     Probe("values near 3", partial(_normal, scale=3), _small, generic=True),
     Probe("values near 1e-10", partial(_normal, scale=1e-10), _edges),
     Probe("values near 1e9", partial(_normal, scale=1e9), _edges),
+    Probe("values near 30, and the largest and smallest integers", partial(_normal, scale=30), _limits),
     Probe("the thresholds themselves", partial(_at_points, exactly=True), partial(_at_points, exactly=True)),
     Probe("mostly zeros", partial(_sprinkled, numbers=[0], share=0.8), _bits),
     Probe("equal inputs", _normal, _small, same_for_all=True),
@@ -303,9 +322,12 @@ def aimed_probes(slots: Sequence[Slot]) -> Iterator[Probe]:
             yield _spike_probe(turn, height, diagonal=False)
     # A diagonal covers `reach` places of the longest axis, so moving it on by that much covers them all.
     widest = max((slot.shape for slot in slots), key=lambda shape: max(shape, default=0), default=())
-    reach = sum(widest) - max(widest, default=0) - len(widest) + 2
-    for turn in range(max(reach, 1), max(widest, default=0), max(reach, 1))[:24]:
+    reach = max(sum(widest) - max(widest, default=0) - len(widest) + 2, 1)
+    for turn in range(reach, max(widest, default=0), reach)[:24]:
         yield _spike_probe(turn, 8 if turn // reach % 2 else -8, diagonal=True)
+    # A draw of a few numbers sees little, so tiny inputs get more draws.
+    for turn in range(1, min(16 // max((math.prod(slot.shape) or 1 for slot in slots), default=16), 4)):
+        yield from (_redrawn(probe, turn) for probe in _FIRST + _FURTHER)
     if len(slots) > 1:
         floats, integers = ([getattr(each, kind) for each in _FIRST + _FURTHER] for kind in ("floats", "integers"))
         for turn in range(16):
@@ -313,6 +335,11 @@ def aimed_probes(slots: Sequence[Slot]) -> Iterator[Probe]:
             yield Probe(
                 label, partial(_any_of, patterns=[*floats, *[_normal] * 8]), partial(_any_of, patterns=integers)
             )
+
+
+def _redrawn(probe: Probe, turn: int) -> Probe:
+    label = f"{probe.label}, draw {turn + 1}"
+    return replace(probe, label=label, floats=partial(probe.floats), integers=partial(probe.integers))
 
 
 def _spike_probe(turn: int, height: int, diagonal: bool) -> Probe:

@@ -61,6 +61,8 @@ def union(domains: Sequence[Domain]) -> Domain:
 def _of_dtype(dtype: DType) -> Domain:
     if dtype in dtypes.INTEGERS:
         return Domain(dtypes.info(dtype).min, dtypes.info(dtype).max, whole=True)
+    if dtype == dtypes.FLOAT16:
+        return Domain(-65504, 65504)
     return Domain(0, 1, True, (0, 1)) if dtype == dtypes.BOOL else Domain()
 
 
@@ -73,6 +75,10 @@ def _first_result(step: Step, operands: list[Domain | None]) -> Domain:
         if node.attrs.get("reduction", "none") != "none":
             return Domain()
         return union([*kin, *([Domain(0, 0, True, (0,))] if node.op in ("Pad", "Trilu") else [])] or [Domain()])
+    if node.op == "DequantizeLinear" and operands[1]:
+        zero = operands[2] if len(operands) > 2 and operands[2] else Domain(0, 0)
+        ends = [(x.low - zero.high) * _size(operands[1]), (x.high - zero.low) * _size(operands[1])]
+        return Domain(min(ends[0], 0), max(ends[1], 0)) if operands[1].low > 0 and np.isfinite(ends).all() else Domain()
     if node.op in _KEEPS_RANGE:
         return x
     if node.op in _AVERAGES:

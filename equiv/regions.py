@@ -138,7 +138,7 @@ def _links(leaves: Collection[Term], one_sided: Collection[Term]) -> set[Term]:
     """The terms that tie leaves to each other, such as x to its mean. A region must compute those itself."""
     if len(leaves) < 2:
         return set()
-    histories = [_ancestors(leaf, through_products=leaf in one_sided) for leaf in leaves]
+    histories = [ancestors(leaf, through_products=leaf in one_sided) for leaf in leaves]
     inner: set[Term] = set()
     for history in histories:
         common = {term for other in histories if other is not history for term in history & other}
@@ -151,7 +151,7 @@ def _links(leaves: Collection[Term], one_sided: Collection[Term]) -> set[Term]:
     return inner
 
 
-def _ancestors(term: Term, through_products: bool) -> set[Term]:
+def ancestors(term: Term, through_products: bool) -> set[Term]:
     stops = Trait.SHAPE_ONLY | (Trait.NONE if through_products else Trait.MATMUL | Trait.CONVOLUTION)
     found, latest = {term}, {term}
     for _ in range(_KINSHIP_DEPTH):

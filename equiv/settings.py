@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from npulab.equiv.probes import Domain
 from npulab.interp.feeds import read_feeds
 from npulab.ir import Array, Graph, InputError, Shapes, bind_symbols, dtypes
@@ -25,7 +27,7 @@ class Settings:
     budget: float | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.seed, int) or self.seed < 0:
+        if not isinstance(self.seed, int | np.integer) or self.seed < 0:
             raise InputError(f"the seed must be a whole number, 0 or more, not {self.seed!r}")
         if self.budget is not None and not (isinstance(self.budget, Real) and self.budget > 0):
             raise InputError(f"the budget must be a positive number of seconds, not {self.budget!r}")

@@ -54,7 +54,12 @@ def opaque_nodes(graph: Graph) -> list[Node]:
 def same_opaque_nodes(before: Graph, after: Graph) -> bool:
     def described(graph: Graph) -> dict[str, object]:
         return {
-            node.name: (node.op, fingerprint(node.attrs), [v is None for v in node.inputs], len(node.outputs))
+            node.name: (
+                node.op,
+                fingerprint(node.attrs),
+                [v is None for v in node.inputs],
+                [v.type for v in node.outputs],
+            )
             for node in opaque_nodes(graph)
         }
 

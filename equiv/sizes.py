@@ -86,6 +86,7 @@ def other_choices(names: Sequence[str], base: Sizes, bounds: Sequence[int]) -> I
         dict.fromkeys(names, 4),
         *({name: base[name] * factor} for factor in (2, 3) for name in names),
         *({name: bound + 1} for bound in reversed(bounds) for name in names),
+        *(dict.fromkeys(names, bound + 1) for bound in reversed(bounds)),
         *({name: size} for size in (*bounds[:8], 2, 3, 33) for name in names),
         *({name: bound + 2} for bound in bounds[:4] for name in names),
         dict.fromkeys(names, 2),

@@ -51,7 +51,7 @@ class Stock:
             sample = self.accepted(replace(case, feeds={**case.feeds, **feeds}, label=label) for case in drafts)
             if sample is None:
                 raise InputError(f"the first graph rejects {label}: {self.refusal}")
-            cases.append(replace(sample.case, generic=True))
+            cases.append(replace(sample.case, generic=True, own=True))
         return cases
 
     @cached_property
@@ -64,7 +64,8 @@ class Stock:
         """The like at a small size, at which most other values are tried."""
         assert self.main
         small = self.main
-        if self._given and self.work(small.case.sizes) > 2 * self.work(dict.fromkeys(self.symbols, 4)):
+        is_large = self.work(small.case.sizes) > 2 * self.work(dict.fromkeys(self.symbols, 4))
+        if self._given and (is_large or any(size < 2 for size in self._given.values())):
             small = self._first_accepted({}, tries=3) or small
         # The first dimension is mostly a batch, and for a heavy model a batch of one is enough.
         single = {**small.case.sizes, **dict.fromkeys(self.symbols[:1], 1)}

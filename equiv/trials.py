@@ -56,7 +56,7 @@ class Trials:
         self.error = 0.0
         self.compared: dict[Pair, set[int]] = defaultdict(set)
         self.losses: dict[Pair, list[float]] = defaultdict(list)
-        self.special_values_differ = False
+        self.special_values_differ = self.flipped = False
         self._is_dear: dict[Pair, bool] = {}
         self.outcomes: dict[tuple[Pair, int, Rules], Outcome] = {}
 
@@ -111,7 +111,7 @@ class Trials:
 
     def judge(self, pair: Pair, case: Case, rules: Rules | None = None) -> Outcome:
         self._check_time()
-        outcome = judge(pair, case.feeds, rules or self.rules)
+        outcome = judge(pair, case.feeds, rules or self.rules, case.special, case.own)
         self.count += 1
         return outcome
 
@@ -128,6 +128,7 @@ class Trials:
             is_main = sample in (self.stock.small, self.stock.main)
             if is_main or 0 not in case.sizes.values():
                 self.compared[pair] |= outcome.compared
+            self.flipped |= case.generic and outcome.flipped
             if case.generic and outcome.accuracy_loss:
                 self.losses[pair].append(outcome.accuracy_loss)
             if is_main and not outcome.finding:
@@ -139,6 +140,8 @@ class Trials:
         outcome = self.on(self.whole, sample, rules)
         for finding in outcome.findings + (outcome.unexplained if trusting else []) if outcome else ():
             self.record(sample.case, finding)
+        if outcome and outcome.ruin and sample in (self.stock.small, self.stock.main):
+            self.record(sample.case, outcome.ruin)
         return outcome
 
     def record(self, case: Case, finding: Finding) -> None:

@@ -40,7 +40,10 @@ def replacing(path: PathLike) -> Iterator[Path]:
     target = Path(path).resolve()
     scratch = target.with_name(f".{secrets.token_hex(6)}{target.suffix}")
     try:
+        scratch.touch()
+        mode = scratch.stat().st_mode
         yield scratch
+        scratch.chmod(mode)  # some writers put a private file of their own in its place
         scratch.replace(target)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None

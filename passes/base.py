@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from npulab.ir import Graph, NpulabError, Shapes
+from npulab.ir import LEVELS, Graph, InputError, NpulabError, Shapes
 
 if TYPE_CHECKING:
     from npulab.equiv import Verdict
@@ -72,6 +72,10 @@ class Engine:
     name: str
     hooks: Mapping[Stage, Sequence[Pass]]
     level: str = "graph"
+
+    def __post_init__(self) -> None:
+        if self.level not in LEVELS:
+            raise InputError(f"an engine's level must be one of {', '.join(LEVELS)}, not {self.level!r}")
 
 
 def schedule(engines: Sequence[Engine]) -> list[Pass]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import difflib
 import importlib
-import os
 import runpy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from npulab.interp.memory import has_plan
@@ -34,7 +34,7 @@ def default_pipeline(graph: Graph, to: str, engines: Sequence[Engine] = ()) -> l
     start, end = LEVELS.index(graph.level), LEVELS.index(to)
     if end < start:
         raise InputError(f"the graph is at the {graph.level} level, and cannot go back up to the {to} level")
-    passes = _by_level([*ENGINES, *engines], LEVELS[start + (0 < start < end) : end + 1])
+    passes = _by_level([*ENGINES, *engines], LEVELS[start : end + 1])
     if to == "graph":
         return passes
     # Every pass may move values, so the plan is made last.
@@ -42,7 +42,9 @@ def default_pipeline(graph: Graph, to: str, engines: Sequence[Engine] = ()) -> l
 
 
 def _by_level(engines: Sequence[Engine], levels: Sequence[str]) -> list[Pass]:
-    return [each for level in levels for each in schedule([engine for engine in engines if engine.level == level])]
+    return [
+        as_pass(each) for level in levels for each in schedule([engine for engine in engines if engine.level == level])
+    ]
 
 
 def resolve(choices: Iterable[PassLike] | PassLike, default: Callable[[], list[Pass]]) -> list[Pass]:
@@ -53,7 +55,7 @@ def resolve(choices: Iterable[PassLike] | PassLike, default: Callable[[], list[P
         if found == "default":
             passes += default()
         elif isinstance(found, Engine):
-            passes += schedule([found])
+            passes += map(as_pass, schedule([found]))
         else:
             passes.append(as_pass(found))
     return passes
@@ -63,7 +65,10 @@ def as_pass(choice: Any) -> Pass:
     if isinstance(choice, Pass):
         return choice
     if isinstance(choice, type) and issubclass(choice, Pass):
-        return choice()
+        try:
+            return choice()
+        except TypeError as error:
+            raise InputError(f"the pass {choice.name!r} needs options, so give an instance of it: {error}") from None
     if not callable(choice):
         raise InputError(f"{choice!r} is no pass")
 
@@ -94,9 +99,9 @@ def load_object(reference: str) -> Any:
     if is_file := source.lower().endswith(".py"):
         require_content(source)
     try:
-        members = runpy.run_path(os.fspath(source)) if is_file else vars(importlib.import_module(source))
+        module = SimpleNamespace(**runpy.run_path(source)) if is_file else importlib.import_module(source)
     except Exception as error:  # the user's code may raise anything
         raise InputError(f"cannot load {source}: {type(error).__name__}: {error}") from error
-    if name not in members:
+    if not hasattr(module, name):
         raise InputError(f"{source} has nothing named {name!r}")
-    return members[name]
+    return getattr(module, name)

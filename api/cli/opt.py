@@ -53,7 +53,7 @@ def command(
     as_json: options.JsonOption = False,
 ) -> None:
     """Rewrite a model with every pass checked, and print a row for each pass."""
-    from npulab.files import load, save
+    from npulab.files import load, path_and_format, save
     from npulab.ir.npz import load_arrays
     from npulab.viz.page import suffix_of
 
@@ -62,7 +62,7 @@ def command(
     options.require_writable(report)
     if report is not None:
         suffix_of(report, ".html")
-    if output and Path(output).suffix.lower() != ".npug" and to in ("device", "kernel", "tile"):
+    if output and path_and_format(output, "write")[1] != ".npug" and to in ("device", "kernel", "tile"):
         raise InputError(f"ONNX cannot hold the {to} level; save it as {Path(output).stem}.npug")
     graph, samples = load(model), [load_arrays(path) for path in inputs or ()]
     names = [name.strip() for listed in passes or () for name in listed.split(",") if name.strip()]

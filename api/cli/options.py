@@ -71,6 +71,8 @@ def require_writable(path: str | None) -> None:
     """Refuse a path in a missing folder before the work, not after it."""
     if path is not None and not (folder := Path(path).expanduser().parent).is_dir():
         raise InputError(f"cannot write {path}: there is no folder {folder}")
+    if path is not None and Path(path).is_dir():
+        raise InputError(f"cannot write {path}: it is a folder")
 
 
 def tell(message: str) -> None:

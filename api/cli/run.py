@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from npulab.cli.options import JsonOption, Model, SeedOption, ShapeOption, parse_shapes, print_json
+from npulab.cli.options import JsonOption, Model, SeedOption, ShapeOption, parse_shapes, print_json, require_writable
+from npulab.ir import InputError
 from npulab.ir.text import text_table
 
 if TYPE_CHECKING:
@@ -32,6 +33,9 @@ def command(
 
     graph, shapes = load(model), parse_shapes(shape)
     bind_symbols(graph, shapes)
+    require_writable(output)
+    if inputs and shapes:
+        raise InputError("give --inputs or --shape, not both: the arrays have their own shapes")
     feeds = load_arrays(inputs) if inputs else None
     fixed = None if feeds is not None else input_shapes(graph, shapes)
 

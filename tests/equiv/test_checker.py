@@ -148,6 +148,32 @@ def test_a_region_is_not_blamed_for_values_that_its_producers_cannot_give():
     assert_equivalent(stack(through_sine(False)), stack(through_sine(True)))
 
 
+@pytest.mark.parametrize(
+    ("producer", "no_op"),
+    [
+        (lambda b, x: b.op("Mul", x, b.op("Sigmoid", x)), lambda b, x: b.op("Max", x, -1)),
+        (
+            lambda b, x: b.op("DequantizeLinear", b.op("QuantizeLinear", x, 0.1), np.float32(0.1)),
+            lambda b, x: b.op("Relu", x),
+        ),
+    ],
+)
+def test_an_op_that_its_producers_make_needless_may_go(producer, no_op):
+    assert_equivalent(stack(lambda b, x: no_op(b, producer(b, x))), stack(producer))
+
+
+def test_whatever_is_in_an_own_sample_counts():
+    before, after = graph(F, "y = Abs(x)"), graph(F, "p = Mul(x, x) y = Sqrt(p)")
+    verdict = npulab.check(before, after, inputs={"x": np.full((3, 8), 1e20, np.float32)})
+    assert verdict.input_kind == "your own sample 1"
+
+
+def test_an_empty_main_size_hides_nothing():
+    signature = "(float[N,4] x) => (float[N,4] y)"
+    pair = graph(signature, "y = Relu(x)"), graph(signature, "y = Clip(x, $0.0, $6.0)")
+    assert npulab.check(*pair, shapes={"x": (0, 4)}).status == "different"
+
+
 def test_a_small_change_costs_about_one_run_an_input(monkeypatch):
     products, run_node = [], terms.run_node
 

@@ -74,6 +74,18 @@ FAULTS = {
     "padding counted": (IMAGE, "y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(x)", "y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1>(x)"),
     "quantizer removed": (F, "q = QuantizeLinear(x, $0.05) y = DequantizeLinear(q, $0.05)", "y = Clip(x, $0.0, $12.75)"),
     "scale before a quantizer": (F, "a = Mul(x, $1.01) q = QuantizeLinear(a, $0.05) y = DequantizeLinear(q, $0.05)", "q = QuantizeLinear(x, $0.05) y = DequantizeLinear(q, $0.05)"),
+    "sign of a tiny result": (F, "a = Tanh(x) y = Mul(a, $1e-20)", "a = Tanh(x) y = Mul(a, $-1e-20)"),
+    "sign of an infinite mask": ("(float[3,8] x, bool[3,8] m) => (float[3,8] y)", "i = Div($-1.0, $0.0) y = Where(m, x, i)", "i = Div($1.0, $0.0) y = Where(m, x, i)"),
+    "NaN for minus infinity": (F, "r = Relu(x) y = Log(r)", "y = Log(x)"),
+    "beside an empty input": ("(float[3,8] x, float[0,8] z) => (float[3,8] y)", "c = Concat<axis=0>(z, x) y = Relu(c)", "c = Concat<axis=0>(z, x) s = Sqrt(c) y = Mul(s, s)"),
+    "beside an undefined cast": ("(float[3,8] x) => (uint8[3,8] y, float[3,8] w)", "a = Mul(x, $255.0) y = Cast<to=2>(a) w = Relu(x)", "a = Mul($255.0, x) y = Cast<to=2>(a) w = Clip(x, $0.0, $6.0)"),
+    "underflow on the way": (F, "y = Tanh(x)", "a = Tanh(x) b = Mul(a, $1e-30) c = Mul(b, $1e-30) d = Mul(c, $1e30) y = Mul(d, $1e30)"),
+    "overflow test skipped": (FB, "h = Cast<to=10>(x) f = Cast<to=1>(h) y = IsInf(f)", "y = IsInf(x)"),
+    "two sizes past a bound": (NM, "y = Identity(x)", "s = Shape(x) g = Greater(s, $40) i = Cast<to=1>(g) m = ReduceMin(i) y = Add(x, m)"),
+    "offset at the largest integer": ("(int64[4] x) => (bool[4] y)", "a = Add(x, $5) y = Greater(a, $9)", "y = Greater(x, $4)"),
+    "bound on an input that is a size": ("(int64 x) => (int64[A] y)", "y = Range($0, x, $1)", "m = Min(x, $512) y = Range($0, m, $1)"),
+    "one token id": ("(int64[4] i) => (float[4] y)", "r = Range($0.0, $30000.0, $1.0) y = Gather(r, i)", "r = Range($0.0, $30000.0, $1.0) e = Equal(i, $103) j = Where(e, $0, i) y = Gather(r, j)"),
+    "last boolean left out": ("(bool[32] x) => (int64[1] y)", "c = Cast<to=7>(x) y = ReduceMax(c)", "c = Cast<to=7>(x) s = Slice(c, $[0], $[31]) y = ReduceMax(s)"),
     "rare branch": (F, "m = ReduceMax<keepdims=0>(x) c = Greater(m, $300.0) y = If(c) <then_branch = a () => (float[3,8] p) {p = Neg(x)}, else_branch = b () => (float[3,8] q) {q = Abs(x)}>", "y = Abs(x)"),
 }  # fmt: skip
 
@@ -123,6 +135,9 @@ CORRECT = {
     "target from an input": ("(float[3,8] x, int64[2] s) => (float[A,B] y)", "r = Reshape(x, s) y = Relu(r)", "r = Relu(x) y = Reshape(r, s)"),
     "mean by its count": (NM, "y = ReduceMean(x, $[1])", "s = ReduceSum(x, $[1]) n = Shape<start=1>(x) f = Cast<to=1>(n) y = Div(s, f)"),
     "pools merged": (IMAGE, "a = MaxPool<kernel_shape=[3,3]>(x) y = MaxPool<kernel_shape=[3,3]>(a)", "y = MaxPool<kernel_shape=[5,5]>(x)"),
+    "quantized twice": (F, "q = QuantizeLinear(x, $0.1) d = DequantizeLinear(q, $0.1) r = QuantizeLinear(d, $0.1) y = DequantizeLinear(r, $0.1)", "q = QuantizeLinear(x, $0.1) y = DequantizeLinear(q, $0.1)"),
+    "comparison that differs on NaN alone": ("(float[3,8] x, float[3,8] z) => (bool[3,8] y)", "a = Less(x, z) y = Not(a)", "y = GreaterOrEqual(x, z)"),
+    "flip that changes a shape": ("(float[3,8] x) => (int64[2,A] y)", "a = Div(x, $7.0) c = Greater(a, $0.3) y = NonZero(c)", "a = Mul(x, $0.14285715) c = Greater(a, $0.3) y = NonZero(c)"),
     "booleans": ("(bool[5] x, bool[5] z) => (bool[5] y)", "a = And(x, z) y = Not(a)", "a = Not(x) b = Not(z) y = Or(a, b)"),
 }  # fmt: skip
 
