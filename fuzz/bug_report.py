@@ -44,7 +44,7 @@ def reduce(before: Graph, after: Graph, verdict: Verdict | None = None) -> Reduc
 
 
 def save_report(folder: PathLike, graphs: Mapping[str, Graph], verdict: Verdict | None, text: str) -> None:
-    target = Path(folder)
+    target = Path(folder).expanduser()
     try:
         target.mkdir(parents=True, exist_ok=True)
     except OSError as error:

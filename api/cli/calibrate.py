@@ -7,6 +7,7 @@ import typer
 
 from npulab import viz
 from npulab.cli.options import ChipOption, JsonOption, print_json, require_writable
+from npulab.cli.terminal import working
 from npulab.ir import InputError
 
 _CACHE_HELP = "What L2 held: cold, warm, network (activations) or loop:N (one input and N weights, if they fit)."
@@ -41,7 +42,9 @@ def command(
         suffix_of(plot, *FORMATS)
         require_writable(plot)
     named = (text.partition("=") for text in source or ())
-    result = calibrate(data, chip, {name.strip(): state.strip() or cache for name, _, state in named}, cache, refine)
+    sources = {name.strip(): state.strip() or cache for name, _, state in named}
+    with working("fitting"):
+        result = calibrate(data, chip, sources, cache, refine)
     if output:
         save_chip(result.chip, output)
     if csv:

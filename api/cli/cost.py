@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from npulab.cli.options import ChipOption, JsonOption, Model, ShapeOption, parse_shapes, print_json, require_writable
+from npulab.cli.terminal import working
 from npulab.ir import InputError
 
 
@@ -32,7 +33,8 @@ def command(
         raise InputError("--csv would overwrite the model or the chip file")
     require_writable(csv)
     target, shapes = load_chip(chip), parse_shapes(shape)
-    cost = estimate(load(model), target, shapes, l2_resident or (), precision=precision)
+    with working("estimating"):
+        cost = estimate(load(model), target, shapes, l2_resident or (), precision=precision)
     if csv:
         cost.table.to_csv(csv)
     if as_json:

@@ -39,13 +39,13 @@ def command(
     if workers and dask:
         raise InputError("--workers is for local processes; a Dask cluster has its own")
     shapes, graphs = options.parse_shapes(shape), [load(model) for model in models or ()]
-    names = [name.strip() for listed in passes or () for name in listed.split(",") if name.strip()]
+    names = options.parse_passes(passes)
 
     from npulab.fuzz import run_campaign
 
     with working("starting") as show:
         campaign = run_campaign(
-            names or None,
+            names,
             count,
             seed,
             onnx=onnx,

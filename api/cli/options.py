@@ -67,6 +67,14 @@ def parse_ranges(texts: list[str] | None) -> dict[str, tuple[float, float]]:
     return ranges
 
 
+def parse_passes(texts: list[str] | None) -> list[str] | None:
+    """An empty `-p "$UNSET"` is refused, or the built-in passes would earn the success meant for the user's."""
+    names = [name.strip() for listed in texts or () for name in listed.split(",") if name.strip()]
+    if texts and not names:
+        raise InputError("--passes names no pass; give built-in names, FILE.py:NAME, or default")
+    return names or None
+
+
 def require_writable(path: str | None) -> None:
     """Refuse a path in a missing folder before the work, not after it."""
     if path is not None and not (folder := Path(path).expanduser().parent).is_dir():

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from npulab.cli.options import JsonOption, Model, SeedOption, ShapeOption, parse_shapes, print_json, require_writable
+from npulab.cli.terminal import working
 from npulab.ir import InputError
 from npulab.ir.text import text_table
 
@@ -42,7 +43,8 @@ def command(
     from npulab.equiv.checker import ordinary_inputs
     from npulab.interp import run
 
-    results = run(graph, ordinary_inputs(graph, fixed, seed) if feeds is None else feeds, mode, wide=wide)
+    with working("running"):
+        results = run(graph, ordinary_inputs(graph, fixed, seed) if feeds is None else feeds, mode, wide=wide)
     if output:
         save_arrays(results, output)
     summaries = {name: _summary(array) for name, array in results.items()}

@@ -85,3 +85,19 @@ def test_opt_writes_its_report_whether_or_not_a_pass_fails(cli, tmp_path):
     (tmp_path / "mine.py").write_text("import npulab\ndef wrong(graph):\n    return npulab.load('Neg.npug')\n")
     assert cli("opt Abs.npug -p mine.py:wrong --report bad.html")[0] == 1
     assert Page((tmp_path / "bad.html").read_text(encoding="utf-8")).rows[-1] == ["wrong", "different"]
+
+
+@pytest.mark.parametrize("line", ["opt Abs.npug -p ,", "fuzz -n 1 --passes="])
+def test_an_empty_list_of_passes_is_not_the_built_in_pipeline(cli, line):
+    status, out, err = cli(line)
+    assert (status, out) == (2, "")
+    assert "names no pass" in err
+
+
+def test_opt_refuses_a_tiny_model_that_asks_for_a_terabyte(cli):
+    b = npulab.GraphBuilder()
+    npulab.save(b.build(y=b.op("Expand", b.input("x", "float32", (1,)), [500_000, 500_000])), "huge.npug")
+    status, out, err = cli("opt huge.npug")
+    assert (status, out) == (2, "")
+    assert "931.3 GiB" in err
+    assert cli("opt huge.npug -p dead-code --no-check")[0] == 0

@@ -151,3 +151,11 @@ def test_the_command_finds_on_two_processes_what_one_thread_does(tmp_path):
 def test_a_bad_call_is_refused_before_any_work(options, words):
     with pytest.raises(npulab.InputError, match=words):
         run_campaign(**options)
+
+
+def test_a_finding_is_saved_under_the_home_folder_for_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    npulab.fuzz.Finding("crash", "mine", "raised", npulab.fuzz.random_graph(0, 0), (0,), ("crash",)).save("~/bug")
+    assert (tmp_path / "home/bug/report.txt").exists()
+    assert not (tmp_path / "~").exists()
