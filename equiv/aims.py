@@ -38,6 +38,7 @@ _INVERSES: dict[str, Callable[[float], Sequence[float]]] = {
     "Tanh": lambda y: [math.atanh(y)],
     "Sigmoid": lambda y: [math.log(y / (1 - y))],
 }
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow")
 _BOUNDING_OPS = ("Max", "Min", "Clip", "Mod", "Where")
 _ALONG_AXIS = ("Gather", "GatherElements", "ScatterElements")
 
@@ -54,7 +55,9 @@ class Aim:
 
     def add(self, points: Iterable[Number]) -> None:
         for point in points:
-            if len(self.points) < _MOST_POINTS and math.isfinite(point):
+            if len(self.points) >= _MOST_POINTS:
+                return
+            if math.isfinite(point):
                 self.points[point] = None
 
 
@@ -74,7 +77,9 @@ def find_aims(pair: Pair) -> dict[Term, Aim]:
                 _constrain(aim, step, position, downstream)
             if not _is_index(step, position):
                 aim.add(_own_points(step))
-                aim.add(x for each in downstream for y in each.points for x in _preimages(step, position, y))
+                constants = _constants(step)[:4] if step.node.op in _ARITHMETIC else []
+                later = (y for each in downstream for y in each.points)
+                aim.add(x for y in later for x in _preimages(step, position, y, constants))
     return aims
 
 
@@ -125,13 +130,13 @@ def _constants_within(graph: Graph) -> Iterator[Number]:
                 yield value.data.item()
 
 
-def _preimages(step: Step, position: int, y: Number) -> list[Number]:
+def _preimages(step: Step, position: int, y: Number, constants: Sequence[Number]) -> list[Number]:
     """Operand values that give y. Through an op that cannot be undone, y itself is the best guess."""
     op = step.node.op
     with suppress(ArithmeticError, ValueError):
         if op in _INVERSES:
             return list(_INVERSES[op](y))
-        if op in ("Add", "Sub", "Mul", "Div", "Pow") and (constants := _constants(step)[:4]):
+        if constants:
             return [x for c in constants for x in _solve(op, position, y, c)]
         if op == "Mul" and step.operands[0] is step.operands[1]:
             return [math.sqrt(y), -math.sqrt(y)]

@@ -16,6 +16,7 @@ from npulab.equiv.settings import Inputs, Ranges, Settings
 from npulab.equiv.verdict import LARGE_ACCURACY_LOSS
 from npulab.hw_model import load_chip
 from npulab.ir import LEVELS, Graph, GraphError, InputError, NpulabError, Shapes, input_shapes, verify
+from npulab.ir.limits import check_tensor_bytes
 from npulab.ir.order import lost_control_edge
 from npulab.passes.base import (
     Context,
@@ -64,6 +65,8 @@ def optimize(
     settings = Settings(shapes, inputs, ranges, seed, budget)
     settings.validate(graph)
     chosen = resolve("default" if passes is None else passes, lambda: default_pipeline(graph, to, engines))
+    if check:
+        _require_runnable_sizes(graph)
     if to != "graph":
         input_shapes(graph, shapes)
     run = _Run(Snapshot(graph, load_chip(chip), shapes), Checker(settings) if check else None, strict, special_values)
@@ -72,6 +75,14 @@ def optimize(
             progress(each.name, number, len(chosen))
         run.apply(each)
     return run.finish()
+
+
+def _require_runnable_sizes(graph: Graph) -> None:
+    """Passes leave such a tensor alone, so a model that cannot be run would otherwise end as a success."""
+    for node in graph.walk():
+        for value in node.outputs:
+            if value.type.is_static:
+                check_tensor_bytes(value.type.nbytes, f"the result of {node!r}")
 
 
 class _Run:

@@ -1,5 +1,6 @@
 """The `npulab` command. A subcommand is a file with a function `command`, which imports lazily."""
 
+import gc
 import importlib
 import pkgutil
 import sys
@@ -27,6 +28,7 @@ for _module in pkgutil.iter_modules(__path__):
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # JAX and a graph are many long-lived objects, which the default walks again and again
     try:
         app()
     except NpulabError as error:

@@ -8,8 +8,7 @@ import typer
 
 from npulab.cli import options
 from npulab.cli.terminal import working
-from npulab.ir import Graph, InputError, NpulabError
-from npulab.ir.limits import check_tensor_bytes
+from npulab.ir import InputError, NpulabError
 from npulab.ir.text import printable, text_table
 
 if TYPE_CHECKING:
@@ -67,8 +66,6 @@ def command(
         raise InputError(f"ONNX cannot hold the {to} level; save it as {Path(output).stem}.npug")
     with working("loading"):
         graph, samples = load(model), [load_arrays(path) for path in inputs or ()]
-    if check:
-        _require_within_limits(graph)
     names = options.parse_passes(passes)
 
     from npulab.passes import PassError, optimize
@@ -101,14 +98,6 @@ def command(
         save(result.graph, output)
     options.print_json(result.to_dict()) if as_json else print(result)
     _write_page(result, report)
-
-
-def _require_within_limits(graph: Graph) -> None:
-    """Passes leave such a tensor alone, so a model that cannot be run would otherwise end as a success."""
-    for node in graph.nodes:
-        for value in node.outputs:
-            if value.type.is_static:
-                check_tensor_bytes(value.type.nbytes, f"the result of {node!r}")
 
 
 def _write_page(outcome: "Result | PassError", path: str | None) -> None:
