@@ -59,8 +59,8 @@ class Pair:
 
     @cached_property
     def adds(self) -> bool:
-        """Whether something can cancel in what changed."""
-        return any(step.node.op in ("Add", "Sub", "Sum", "ReduceSum") for step in self.old_steps + self.new_steps)
+        """Whether something can cancel on the way."""
+        return any(step.node.op in ("Add", "Sub", "Sum", "ReduceSum") for step in self.steps)
 
     @cached_property
     def divides(self) -> bool:

@@ -104,6 +104,7 @@ CORRECT = {
     "stable softmax": (F, "m = ReduceMax(x, $[-1]) d = Sub(x, m) e = Exp(d) s = ReduceSum(e, $[-1]) y = Div(e, s)", "y = Softmax(x)"),
     "sigmoid spelled out": (F, "n = Neg(x) e = Exp(n) a = Add(e, $1.0) y = Reciprocal(a)", "y = Sigmoid(x)"),
     "gelu that cancels in its tail": (F, "c = Pow(x, $3.0) d = Mul(c, $0.044715) s = Add(x, d) u = Mul(s, $0.7978846) t = Tanh(u) a = Add(t, $1.0) h = Mul(x, $0.5) y = Mul(h, a)", 'y = Gelu<approximate="tanh">(x)'),
+    "cancellation that both sides have": ("(float[3,8] x) => (float[3,8] y, float[3,8] a)", "u = Mul(x, $4.0) t = Tanh(u) a = Add(t, $1.0) y = Mul(a, $0.5)", "u = Mul(x, $4.0) t = Tanh(u) a = Add(t, $1.0) v = Mul(x, $8.0) y = Sigmoid(v)"),
     "stable log-softmax": (F, "m = ReduceMax(x, $[-1]) d = Sub(x, m) e = Exp(d) s = ReduceSum(e, $[-1]) l = Log(s) y = Sub(d, l)", "y = LogSoftmax(x)"),
     "tanh by sigmoid": (F, "y = Tanh(x)", "a = Mul(x, $2.0) s = Sigmoid(a) b = Mul(s, $2.0) y = Sub(b, $1.0)"),
     "hard swish": (F, "a = Add(x, $3.0) c = Clip(a, $0.0, $6.0) m = Mul(x, c) y = Div(m, $6.0)", "y = HardSwish(x)"),
