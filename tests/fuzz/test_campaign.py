@@ -126,7 +126,8 @@ def test_the_command_finds_on_two_processes_what_one_thread_does(tmp_path):
     (tmp_path / "my optimizer.py").write_text(DROPS_ABS)
     command = [sys.executable, "-c", "from npulab.cli import main; main()", "fuzz", "-n", "25", "-j", "2", "--json"]
     done = subprocess.run([*command, "--onnx", "my optimizer.py:drop_abs"], cwd=tmp_path, capture_output=True)
-    assert done.returncode == 1 and set(done.stderr.split()) == {b"chatter"}
+    # The workers' lines may run into each other.
+    assert done.returncode == 1 and b"chatter" in done.stderr and not done.stderr.replace(b"chatter", b"").strip()
     here = campaign(onnx=f"{tmp_path}/my optimizer.py:drop_abs", count=25)
     assert json.loads(done.stdout) == json.loads(json.dumps(here.to_dict())) | {"folder": "findings"}
     onnx.checker.check_model(tmp_path / "findings" / here.findings[0].name / "graph.onnx")
