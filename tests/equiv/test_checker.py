@@ -162,6 +162,26 @@ def test_an_op_that_its_producers_make_needless_may_go(producer, no_op):
     assert_equivalent(stack(lambda b, x: no_op(b, producer(b, x))), stack(producer))
 
 
+def test_a_second_trip_through_float16_may_go():
+    def trip(b, x):
+        return b.op("Cast", b.op("Cast", x, to="float16"), to="float32")
+
+    assert_equivalent(
+        stack(lambda b, x: trip(b, b.op("Relu", trip(b, x)))), stack(lambda b, x: b.op("Relu", trip(b, x)))
+    )
+
+
+def test_the_guard_of_a_fully_masked_softmax_may_not_go():
+    def masked(b, x):
+        return b.op("Softmax", b.op("Where", b.op("Greater", b.op("ReduceMax", x, [1]), 1.5), x, -np.inf))
+
+    def guarded(b, x):
+        weights = masked(b, x)
+        return b.op("Where", b.op("IsNaN", weights), 0, weights)
+
+    assert npulab.check(stack(guarded), stack(masked)).status == "different"
+
+
 def test_whatever_is_in_an_own_sample_counts():
     before, after = graph(F, "y = Abs(x)"), graph(F, "p = Mul(x, x) y = Sqrt(p)")
     verdict = npulab.check(before, after, inputs={"x": np.full((3, 8), 1e20, np.float32)})
