@@ -63,7 +63,7 @@ def _sizes_within(seconds: float, region: Region, before: Side, base: Sizes, wor
     shapes = [before.values[term].shape or () for term in region.pair.leaves]
     used = {name for shape in shapes for size in shape if isinstance(size, SymDim) for name in size.symbols}
     names = [name for name in base if name in used]
-    bounds = size_bounds(region.pair.old_steps + region.pair.new_steps)
+    bounds = size_bounds(region.pair.changed_steps)
     # Graph inputs try the everyday sizes too, so the rare ones come first here.
     rare = [{**base, name: size} for size in (0, *(bound + 1 for bound in reversed(bounds))) for name in names]
     choices = list(work.affordable(distinct([*rare, *other_choices(names, base, bounds)]), base, _FOR_LARGE_SIZES))

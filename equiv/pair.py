@@ -23,6 +23,7 @@ class Pair:
         self.shared = set(self.before_steps) & set(after_steps)
         self.new_steps = [step for step in after_steps if step not in self.shared]
         self.old_steps = [step for step in self.before_steps if step not in self.shared]
+        self.changed_steps = self.old_steps + self.new_steps
         self.steps = self.before_steps + self.new_steps
         self.leaves = sorted({*before_leaves, *after_leaves}, key=lambda term: term.order)
         self._read_after = {term for step in self.new_steps for term in step.reads} | {*before, *after}
@@ -44,18 +45,18 @@ class Pair:
     def _rounded(self) -> tuple[set[Term], set[Step]]:
         """What a fold may have rounded, or may have consumed: the constants and attributes of one side alone."""
         old, new = ({term for step in steps for term in step.reads} for steps in (self.old_steps, self.new_steps))
-        changed = self.old_steps + self.new_steps
-        thresholds = {term for step in changed if _compares(step) for term in step.reads}
+        thresholds = {term for step in self.changed_steps if _compares(step) for term in step.reads}
         constants = {term for term in (old ^ new) - thresholds if term.data is not None and may_be_rounded(term.data)}
         old_ops, new_ops = ({_op_of(step) for step in steps} for steps in (self.old_steps, self.new_steps))
-        steps = {step for step in changed if holds_rounded_numbers(step) and _op_of(step) in old_ops ^ new_ops}
+        steps = {
+            step for step in self.changed_steps if holds_rounded_numbers(step) and _op_of(step) in old_ops ^ new_ops
+        }
         return constants, steps
 
     @cached_property
     def can_flip(self) -> bool:
         """Whether rounding noise can grow into a whole step somewhere in what changed."""
-        changed = self.old_steps + self.new_steps
-        return any(step.is_discontinuous and any(term.is_real for term in step.reads) for step in changed)
+        return any(step.is_discontinuous and any(term.is_real for term in step.reads) for step in self.changed_steps)
 
     @cached_property
     def adds(self) -> bool:

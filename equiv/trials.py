@@ -94,7 +94,7 @@ class Trials:
         """Other values and other sizes by turns, so that even a short list has both."""
         feeder, base = self.stock.feeder, self.stock.small.case.sizes
         probes = list(feeder.distinct(aimed_probes(feeder.slots(base) or ())))
-        changed = [step for each in self.alignment.regions for step in each.pair.old_steps + each.pair.new_steps]
+        changed = [step for each in self.alignment.regions for step in each.pair.changed_steps]
         others = list(self.stock.other_sizes(changed))
         filled = [(ORDINARY, sizes) for sizes in others if 0 not in sizes.values()]
         yield from filter(None, chain.from_iterable(zip_longest([(probe, base) for probe in probes], filled)))
