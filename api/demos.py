@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from npulab.ir import Graph, GraphBuilder, InputError, Value
+from npulab.ir import Graph, GraphBuilder, Value
+from npulab.support.errors import InputError
 
 
 class _Layers:

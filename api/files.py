@@ -6,8 +6,9 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from npulab.ir import Graph, InputError
-from npulab.ir.files import PathLike
+from npulab.ir import Graph
+from npulab.support.errors import InputError
+from npulab.support.files import PathLike
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -26,7 +27,7 @@ def load(source: PathLike | ModelProto) -> Graph:
         return _from_proto(source)
     path, suffix = path_and_format(source, "open")
     if suffix == ".npug":
-        from npulab.ir.npug import load_npug
+        from npulab.ir.formats.npug import load_npug
 
         return load_npug(path)
     from npulab.frontends import onnx
@@ -47,7 +48,7 @@ def save(graph: Graph, path: PathLike, *, external_data: bool | None = None) -> 
     if external_data and suffix != ".onnx":
         raise InputError(f"only .onnx files have external data, not {suffix} files")
     if suffix == ".npug":
-        from npulab.ir.npug import save_npug
+        from npulab.ir.formats.npug import save_npug
 
         return save_npug(graph, path)
     from npulab.frontends import onnx

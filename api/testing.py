@@ -7,9 +7,9 @@ from typing import Any
 from npulab.equiv import Verdict, check
 from npulab.files import load
 from npulab.ir import Graph
-from npulab.ir.text import printable
 from npulab.passes import PassError, optimize
 from npulab.passes.pipeline import PassLike
+from npulab.support.text import printable
 
 __all__ = ["assert_equivalent", "assert_preserves"]
 

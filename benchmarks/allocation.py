@@ -14,7 +14,7 @@ from omnimalloc.allocators.supermalloc import SupermallocAllocator
 
 import npulab
 from npulab.hw_model import Table, plan_memory
-from npulab.hw_model.packing import lower_bound, pack
+from npulab.hw_model.allocation.packing import lower_bound, pack
 
 
 def problems(folder, models):

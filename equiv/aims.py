@@ -13,7 +13,8 @@ import numpy as np
 
 from npulab.equiv.pair import Pair
 from npulab.equiv.terms import Step, Term
-from npulab.ir import OPS, DType, Graph, Trait, dtypes, has_trait
+from npulab.ir import OPS, DType, Graph, Trait, has_trait
+from npulab.ir.core import dtypes
 from npulab.ir.ops.control import static_operands
 
 Number = int | float

@@ -15,7 +15,8 @@ from npulab.equiv.regions import Region
 from npulab.equiv.sizes import RUNS_A_TRIAL, Sizes, Work, distinct, other_choices, shape_at
 from npulab.equiv.terms import Side, Term
 from npulab.equiv.trials import Trials
-from npulab.ir import LimitError, SymDim
+from npulab.ir import SymDim
+from npulab.support.errors import LimitError
 
 _FEWEST_PROBES = 2
 _FOR_LARGE_SIZES = 0.5

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Sequence
 from npulab.equiv.feeding import Case
 from npulab.equiv.pair import RejectedError
 from npulab.equiv.terms import Step, Term, cone, declared, evaluate, read
-from npulab.ir import Array, ExecutionError, LimitError
-from npulab.ir.graph import fingerprint
+from npulab.ir import Array
+from npulab.ir.core.graph import fingerprint
+from npulab.support.errors import ExecutionError, LimitError
 
 _MOST_BYTES = 384 * 2**20
 _BYTES_AN_ENTRY = 400

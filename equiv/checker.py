@@ -27,11 +27,12 @@ from npulab.equiv.stock import Stock
 from npulab.equiv.terms import Arrays, Side, Terms
 from npulab.equiv.verdict import LARGE_ACCURACY_LOSS, Difference, Location, Verdict
 from npulab.interp import running
-from npulab.interp.memory import MemoryFault, check_plan, needs_memory_mode, run_memory
-from npulab.interp.step import require_kernels
-from npulab.ir import Array, Graph, InputError, Shapes, Trait, has_trait, verify
-from npulab.ir.loop_nest import FUSED
-from npulab.ir.unfuse import unfused
+from npulab.interp.memory.machine import MemoryFault, check_plan, needs_memory_mode, run_memory
+from npulab.interp.step.nodes import require_kernels
+from npulab.ir import Array, Graph, Shapes, Trait, has_trait, verify
+from npulab.ir.loop_nest.nest import FUSED
+from npulab.ir.loop_nest.unfuse import unfused
+from npulab.support.errors import InputError
 
 Spelling = Callable[[Graph], Graph]
 

@@ -18,7 +18,8 @@ from npulab.equiv.regions import Alignment
 from npulab.equiv.sizes import spell_sizes
 from npulab.equiv.trials import Evidence, OutOfTimeError, ShownError, Trials
 from npulab.equiv.verdict import Difference, Location, Verdict
-from npulab.ir import InputError, bind_symbols
+from npulab.ir import bind_symbols
+from npulab.support.errors import InputError
 
 
 class Comparison(Trials):

@@ -22,7 +22,9 @@ from npulab.equiv.steer import towards
 from npulab.equiv.terms import Term, cone
 from npulab.equiv.trials import Trials
 from npulab.equiv.verdict import LARGE_ACCURACY_LOSS
-from npulab.ir import Array, LimitError, dtypes
+from npulab.ir import Array
+from npulab.ir.core import dtypes
+from npulab.support.errors import LimitError
 
 # Shares of work, in the seconds that `Work` reckons.
 _FOR_SAMPLES = 0.6

@@ -11,7 +11,8 @@ from npulab.equiv.pair import Pair
 from npulab.equiv.probes import TAME_INTEGERS, Domain, Probe, Slot
 from npulab.equiv.sizes import Sizes, shape_at, spell_sizes
 from npulab.equiv.terms import Arrays, Term
-from npulab.ir import Value, dtypes
+from npulab.ir import Value
+from npulab.ir.core import dtypes
 
 # No generated input is larger, whatever bound a size is chasing.
 _MOST_ELEMENTS = 2**27

@@ -10,12 +10,13 @@ import numpy as np
 
 from npulab.equiv.verdict import Verdict
 from npulab.interp import run_steps
-from npulab.interp.layout import to_origin
-from npulab.interp.tile_machine import Event, Machine
-from npulab.interp.tile_storage import Memories
-from npulab.ir import Array, ExecutionError, Graph, Node
-from npulab.ir.ops.tile import KERNEL
-from npulab.ir.order import without_dead_nodes
+from npulab.interp.step.layout import to_origin
+from npulab.interp.tile.machine import Event, Machine
+from npulab.interp.tile.storage import Memories
+from npulab.ir import Array, Graph, Node
+from npulab.ir.analysis.order import without_dead_nodes
+from npulab.ir.tile_program.ops import KERNEL
+from npulab.support.errors import ExecutionError
 
 
 @dataclass

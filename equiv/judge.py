@@ -14,7 +14,9 @@ from npulab.equiv.lanes import Watched, wide
 from npulab.equiv.pair import Pair, RejectedError
 from npulab.equiv.terms import Arrays, Runner, cone, declared
 from npulab.equiv.verdict import Difference
-from npulab.ir import Array, ExecutionError, LimitError, dims, dtypes
+from npulab.ir import Array, dims
+from npulab.ir.core import dtypes
+from npulab.support.errors import ExecutionError, LimitError
 
 # How plainly the declared dtypes show a difference. From CLEAR on, any runtime shows it; below VISIBLE, none does.
 FAINT, VISIBLE, CLEAR, PLAIN = 0.0, 0.5, 1.0, 2.0

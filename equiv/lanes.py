@@ -11,8 +11,9 @@ import numpy as np
 
 from npulab.equiv.terms import Step, Term, declared
 from npulab.interp import run_node
-from npulab.interp.step import read_constant, widen
-from npulab.ir import Array, Node, Trait, dtypes, has_trait
+from npulab.interp.step.nodes import read_constant, widen
+from npulab.ir import Array, Node, Trait, has_trait
+from npulab.ir.core import dtypes
 
 # A nudge moves a constant by this many times its dtype's epsilon, since a fold rounds more than once.
 _NUDGE = 2.0

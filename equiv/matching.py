@@ -10,7 +10,8 @@ import numpy as np
 from npulab.equiv.cache import Sample
 from npulab.equiv.pair import Pair, RejectedError
 from npulab.equiv.terms import Side, Step, Term, cone
-from npulab.ir import Array, DType, dtypes
+from npulab.ir import Array, DType
+from npulab.ir.core import dtypes
 
 _SKETCH = 64
 

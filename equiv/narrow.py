@@ -8,7 +8,7 @@ from npulab.equiv.judge import Finding
 from npulab.equiv.pair import Pair
 from npulab.equiv.regions import Alignment
 from npulab.equiv.terms import Term
-from npulab.ir.graph import fingerprint
+from npulab.ir.core.graph import fingerprint
 
 _MOST_TRIES = 12
 

@@ -7,8 +7,10 @@ from functools import cached_property
 
 from npulab.equiv.lanes import Nudged, holds_rounded_numbers, may_be_rounded
 from npulab.equiv.terms import Arrays, Runner, Step, Term, cone, declared, evaluate, read
-from npulab.ir import Array, ExecutionError, Trait, dtypes, has_trait
-from npulab.ir.graph import fingerprint
+from npulab.ir import Array, Trait, has_trait
+from npulab.ir.core import dtypes
+from npulab.ir.core.graph import fingerprint
+from npulab.support.errors import ExecutionError
 
 
 class RejectedError(Exception):

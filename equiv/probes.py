@@ -13,7 +13,8 @@ import numpy as np
 from numpy.random import Generator
 
 from npulab.equiv.aims import Number, edges
-from npulab.ir import Array, DType, dtypes
+from npulab.ir import Array, DType
+from npulab.ir.core import dtypes
 
 _LARGEST = 1e5
 _LARGEST_SIZE = 4096  # of an input that decides a shape or a trip count

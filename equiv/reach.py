@@ -11,7 +11,9 @@ import numpy as np
 from npulab.equiv.probes import Domain
 from npulab.equiv.terms import Step, Term, cone
 from npulab.interp import run_node
-from npulab.ir import Array, DType, ExecutionError, Trait, dtypes, has_trait
+from npulab.ir import Array, DType, Trait, has_trait
+from npulab.ir.core import dtypes
+from npulab.support.errors import ExecutionError
 
 _FAR = 1e5
 _FEW = 4

@@ -15,9 +15,11 @@ from npulab.equiv.settings import Settings
 from npulab.equiv.terms import Arrays, Side, Term, Terms, cone, evaluate
 from npulab.equiv.verdict import Verdict
 from npulab.interp import running
-from npulab.ir import OPS, Array, Graph, GraphBuilder, InputError, NpulabError, Trait, Value, dtypes, has_trait
-from npulab.ir.graph import fingerprint
-from npulab.ir.marks import OPSET
+from npulab.ir import OPS, Array, Graph, GraphBuilder, Trait, Value, has_trait
+from npulab.ir.core import dtypes
+from npulab.ir.core.graph import fingerprint
+from npulab.ir.core.marks import OPSET
+from npulab.support.errors import InputError, NpulabError
 
 _MOST_ATTEMPTS = 400
 

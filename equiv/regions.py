@@ -9,7 +9,7 @@ from functools import cached_property
 from npulab.equiv.pair import Pair
 from npulab.equiv.terms import Side, Step, Term, Terms, cone
 from npulab.ir import Trait, has_trait
-from npulab.ir.graph import fingerprint
+from npulab.ir.core.graph import fingerprint
 
 # How far back to look for a link between two leaves of a region.
 _KINSHIP_DEPTH = 8

@@ -10,9 +10,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from npulab.equiv.probes import Domain
-from npulab.interp.feeds import read_feeds
-from npulab.ir import Array, Graph, InputError, Shapes, bind_symbols, dtypes
-from npulab.ir.binding import require_known_inputs
+from npulab.interp.backend.feeds import read_feeds
+from npulab.ir import Array, Graph, Shapes, bind_symbols
+from npulab.ir.analysis.binding import require_known_inputs
+from npulab.ir.core import dtypes
+from npulab.support.errors import InputError
 
 Inputs: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Ranges: TypeAlias = Mapping[str, tuple[float, float]]

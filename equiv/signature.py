@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from npulab.equiv.verdict import Difference
 from npulab.ir import OPS, Graph, Node, Value, specialize
-from npulab.ir.graph import fingerprint
+from npulab.ir.core.graph import fingerprint
 
 
 def signature_difference(before: Graph, after: Graph) -> Difference | None:

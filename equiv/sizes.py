@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from npulab.equiv.terms import Step, Term
-from npulab.interp.flat import LARGE
+from npulab.interp.backend.flat import LARGE
 from npulab.ir import Dim, Trait, Value, dims, has_trait
 
 Sizes: TypeAlias = Mapping[str, int]

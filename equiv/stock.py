@@ -15,8 +15,8 @@ from npulab.equiv.probes import ORDINARY
 from npulab.equiv.settings import Settings
 from npulab.equiv.sizes import Sizes, Work, first_choices, other_choices, shape_at, sizes_from, symbols_of
 from npulab.equiv.terms import Side, Step
-from npulab.ir import InputError, ShapeError
-from npulab.ir.inference import with_input_types
+from npulab.ir.analysis.inference import with_input_types
+from npulab.support.errors import InputError, ShapeError
 
 # The seconds of work that may go into sizes far above the usual ones, to get past constant bounds.
 _FOR_LARGE_SIZES = 1.0

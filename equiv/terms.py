@@ -11,8 +11,10 @@ from typing import TypeAlias, final
 import numpy as np
 
 from npulab.interp import run_node
-from npulab.ir import Array, ExecutionError, Graph, Node, Trait, Value, dtypes, has_trait
-from npulab.ir.graph import fingerprint
+from npulab.ir import Array, Graph, Node, Trait, Value, has_trait
+from npulab.ir.core import dtypes
+from npulab.ir.core.graph import fingerprint
+from npulab.support.errors import ExecutionError
 
 # A larger tensor that depends on no input is computed when it is needed, not kept.
 _LARGEST_FOLD_GROWTH = 2**26

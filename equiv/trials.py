@@ -21,7 +21,7 @@ from npulab.equiv.settings import Settings
 from npulab.equiv.sizes import Sizes, Work
 from npulab.equiv.stock import Stock
 from npulab.equiv.terms import Side, Terms
-from npulab.ir import LimitError
+from npulab.support.errors import LimitError
 
 # Up to this many seconds of work a run is so cheap that every probe is tried on the whole graphs.
 _SMALL_GRAPH = 0.0045

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from npulab.ir import Array, InputError
-from npulab.ir.files import PathLike
-from npulab.ir.npz import save_arrays
-from npulab.ir.text import html_table, printable
+from npulab.ir import Array
+from npulab.ir.formats.npz import save_arrays
+from npulab.support.errors import InputError
+from npulab.support.files import PathLike
+from npulab.support.text import html_table, printable
 
 Status = Literal["equivalent", "different", "inconclusive"]
 # From this factor on, a loss of accuracy is worth a warning, and a pass must declare it.

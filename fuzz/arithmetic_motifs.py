@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from npulab.fuzz.draw import Draw, Motif, rank_of
-from npulab.ir import Value, dtypes
+from npulab.ir import Value
+from npulab.ir.core import dtypes
 
 _CASTS = ("float32", "float32", "float16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
 

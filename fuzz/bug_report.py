@@ -11,9 +11,10 @@ from pathlib import Path
 from npulab.equiv import Verdict, check
 from npulab.equiv.reducer import reduce_pair
 from npulab.frontends.onnx import save_binary
-from npulab.ir import Graph, InputError, NpulabError
-from npulab.ir.files import PathLike, replacing
-from npulab.ir.npug import save_npug
+from npulab.ir import Graph
+from npulab.ir.formats.npug import save_npug
+from npulab.support.errors import InputError, NpulabError
+from npulab.support.files import PathLike, replacing
 
 
 @dataclass(frozen=True, repr=False)

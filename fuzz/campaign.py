@@ -15,11 +15,12 @@ from npulab.fuzz.onnx_function import OnnxFunction, onnx_pass
 from npulab.fuzz.shrinking import shrink
 from npulab.fuzz.trial import Trial
 from npulab.hw_model import ChipLike, load_chip
-from npulab.interp.step import require_kernels
-from npulab.ir import LEVELS, Graph, InputError, Shapes, bind_symbols, verify
-from npulab.ir.files import PathLike
-from npulab.ir.workers import ExecutorLike, Lost, run_cases
+from npulab.interp.step.nodes import require_kernels
+from npulab.ir import LEVELS, Graph, Shapes, bind_symbols, verify
 from npulab.passes.pipeline import PassLike, load_object, resolve
+from npulab.support.errors import InputError
+from npulab.support.files import PathLike
+from npulab.support.workers import ExecutorLike, Lost, run_cases
 
 _MOST_CASES = 10_000_000
 # Each attempt at shrinking a graph that kills its worker starts a process.

@@ -9,7 +9,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from npulab.ir import Array, Dim, DType, GraphBuilder, ShapeError, Value, dtypes
+from npulab.ir import Array, Dim, DType, GraphBuilder, Value
+from npulab.ir.core import dtypes
+from npulab.support.errors import ShapeError
 
 T = TypeVar("T")
 

@@ -14,8 +14,8 @@ from npulab.equiv import Verdict
 from npulab.equiv.verdict import Status
 from npulab.fuzz.bug_report import save_report
 from npulab.ir import Graph
-from npulab.ir.files import PathLike
-from npulab.ir.text import html_table, printable, text_table
+from npulab.support.files import PathLike
+from npulab.support.text import html_table, printable, text_table
 
 _HEADER = ("finding", "pass", "cases", "nodes", "what happened")
 

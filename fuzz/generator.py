@@ -7,9 +7,10 @@ from typing import Any
 
 from npulab.fuzz import arithmetic_motifs, layer_motifs, movement_motifs
 from npulab.fuzz.draw import FLOATS, INTEGERS, SYMBOLS, Draw, Motif, require, shape_of
-from npulab.ir import Graph, ShapeError, Value
+from npulab.ir import Graph, Value
+from npulab.ir.core.marks import OPSET
 from npulab.ir.dims import product, substitute
-from npulab.ir.marks import OPSET
+from npulab.support.errors import ShapeError
 
 MOTIFS = (*arithmetic_motifs.MOTIFS, *movement_motifs.MOTIFS, *layer_motifs.MOTIFS)
 # From 18 on, axes are operands; 20 brings Gelu, and 23 RMSNormalization.

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from npulab.ir import OPS, Graph, Node, NpulabError, Trait, Value, dtypes, has_trait, verify
+from npulab.ir import OPS, Graph, Node, Trait, Value, has_trait, verify
+from npulab.ir.core import dtypes
 from npulab.passes.rewrite import Replacement, Rewriter, rewrite
+from npulab.support.errors import NpulabError
 
 _OTHER_TEXT = {"none": "tanh", "tanh": "none", "constant": "edge", "edge": "reflect", "reflect": "edge"}
 _NARROWER = {"float64": "float32", "float32": "float16", "int64": "int32", "int32": "int8"}

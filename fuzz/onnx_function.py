@@ -10,8 +10,9 @@ import onnx
 from onnx import ModelProto
 
 from npulab.frontends.onnx import from_onnx, to_onnx
-from npulab.ir import Graph, GraphError, NpulabError, UnsupportedError
+from npulab.ir import Graph
 from npulab.passes import Context, Pass
+from npulab.support.errors import GraphError, NpulabError, UnsupportedError
 
 OnnxFunction = Callable[[ModelProto], ModelProto]
 

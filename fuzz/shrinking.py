@@ -10,8 +10,9 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from npulab.ir import Graph, GraphBuilder, InputError, Node, NpulabError, SymDim, Value
-from npulab.ir.marks import OPSET
+from npulab.ir import Graph, GraphBuilder, Node, SymDim, Value
+from npulab.ir.core.marks import OPSET
+from npulab.support.errors import InputError, NpulabError
 
 # A long graph is tried at this many places a round, so that it shrinks by whole stretches first.
 _PLACES = 12

@@ -18,9 +18,10 @@ from npulab.fuzz.mutants import KINDS, mutate
 from npulab.fuzz.onnx_function import InvalidModelError, UnreadableModelError, as_exported
 from npulab.fuzz.shrinking import shrink
 from npulab.hw_model import Chip
-from npulab.ir import Graph, NpulabError, Shapes, input_shapes
+from npulab.ir import Graph, Shapes, input_shapes
 from npulab.passes import PassError, PostcheckError, PrecheckError, optimize
 from npulab.passes.pipeline import PassLike
+from npulab.support.errors import NpulabError
 
 _SHRINKING_ATTEMPTS = 60
 _MUTATION_ATTEMPTS = 200

@@ -8,22 +8,24 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from npulab.hw_model.chip import Chip
-from npulab.hw_model.chip_file import ChipLike, load_chip
-from npulab.hw_model.describe import describe
-from npulab.hw_model.kernel_cost import FitError, KernelCost
-from npulab.hw_model.launch import Launch
+from npulab.hw_model.allocation.residency import L2
+from npulab.hw_model.allocation.sizes import at_shapes, is_view, known_values
+from npulab.hw_model.allocation.subgraphs import bodies
 from npulab.hw_model.report import Estimate, Kernel
-from npulab.hw_model.residency import L2
-from npulab.hw_model.search import price
-from npulab.hw_model.sizes import at_shapes, is_view, known_values
-from npulab.hw_model.subgraphs import bodies
-from npulab.hw_model.trust import Trust, main_dtype, trust
-from npulab.hw_model.work import Tiling
-from npulab.ir import Graph, InputError, Node, Shapes, UnsupportedError, Value, marks
-from npulab.ir.dtypes import FLOAT32, REALS, as_dtype
-from npulab.ir.inference import map_values
+from npulab.hw_model.target.chip import Chip
+from npulab.hw_model.target.chip_file import ChipLike, load_chip
+from npulab.hw_model.templates.kernel_cost import FitError, KernelCost
+from npulab.hw_model.templates.search import price
+from npulab.hw_model.templates.trust import Trust, main_dtype, trust
+from npulab.hw_model.templates.work import Tiling
+from npulab.hw_model.workloads.describe import describe
+from npulab.hw_model.workloads.launch import Launch
+from npulab.ir import Graph, Node, Shapes, Value
+from npulab.ir.analysis.inference import map_values
+from npulab.ir.core import marks
+from npulab.ir.core.dtypes import FLOAT32, REALS, as_dtype
 from npulab.ir.ops.control import CONTROL_OPS
+from npulab.support.errors import InputError, UnsupportedError
 
 _CONVERSIONS = (
     "each convolution on plain tensors pays for its own TransData; npulab opt chooses layouts that need fewer"

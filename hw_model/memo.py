@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 from npulab.ir import OPS, Node, Value
-from npulab.ir.graph import fingerprint
+from npulab.ir.core.graph import fingerprint
 
 T = TypeVar("T")
 _LIMIT = 50_000

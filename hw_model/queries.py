@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from npulab.hw_model.chip import BUFFERS
-from npulab.hw_model.chip_file import ChipLike
 from npulab.hw_model.estimator import estimate
 from npulab.hw_model.report import Estimate
-from npulab.hw_model.search import Search, search
-from npulab.hw_model.table import Table
-from npulab.hw_model.work import Tiling
-from npulab.ir import OPS, Graph, InputError, Shapes, TensorType, Trait, Value
-from npulab.ir.builder import FluentBuilder
+from npulab.hw_model.target.chip import BUFFERS
+from npulab.hw_model.target.chip_file import ChipLike
+from npulab.hw_model.templates.search import Search, search
+from npulab.hw_model.templates.work import Tiling
+from npulab.ir import OPS, Graph, Shapes, TensorType, Trait, Value
+from npulab.ir.build.builder import FluentBuilder
+from npulab.support.errors import InputError
+from npulab.support.table import Table
 
 
 def op_graph(op: str, operands: Iterable[Any], dtype: Any, attrs: dict[str, Any]) -> Graph:

@@ -9,14 +9,14 @@ from functools import cached_property
 from html import escape
 from typing import Any
 
-from npulab.hw_model.chip import BUFFERS, Chip
-from npulab.hw_model.kernel_cost import PIPES, FitError, KernelCost
-from npulab.hw_model.memory import MemoryPlan, as_recorded, plan_static
-from npulab.hw_model.table import Table
-from npulab.hw_model.trust import Trust
-from npulab.hw_model.work import Tiling
+from npulab.hw_model.allocation.plan import MemoryPlan, as_recorded, plan_static
+from npulab.hw_model.target.chip import BUFFERS, Chip
+from npulab.hw_model.templates.kernel_cost import PIPES, FitError, KernelCost
+from npulab.hw_model.templates.trust import Trust
+from npulab.hw_model.templates.work import Tiling
 from npulab.ir import Graph
-from npulab.ir.text import printable, spell_bytes
+from npulab.support.table import Table
+from npulab.support.text import printable, spell_bytes
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from npulab.hw_model.chip import FIGURES, Chip
-from npulab.hw_model.chip_file import ChipLike, load_chip
 from npulab.hw_model.estimator import estimate
 from npulab.hw_model.queries import op_graph
-from npulab.hw_model.table import Table
-from npulab.ir import Graph, InputError, NpulabError, Shapes, Value
-from npulab.ir.inference import map_values
-from npulab.ir.workers import ExecutorLike, Lost, run_cases
+from npulab.hw_model.target.chip import FIGURES, Chip
+from npulab.hw_model.target.chip_file import ChipLike, load_chip
+from npulab.ir import Graph, Shapes, Value
+from npulab.ir.analysis.inference import map_values
+from npulab.support.errors import InputError, NpulabError
+from npulab.support.table import Table
+from npulab.support.workers import ExecutorLike, Lost, run_cases
 
 Case = tuple[Graph, Chip, Shapes | None, Any]
 _LARGE_CONSTANT = 4096

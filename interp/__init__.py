@@ -1,13 +1,11 @@
-"""Runs graphs on JAX/XLA. Importing this package registers the kernels of every op family."""
+"""Runs graphs on JAX/XLA. Importing this package registers how every op runs."""
 
-import importlib
-import pkgutil
-
-from npulab.interp.function import to_jax
+import npulab.interp.jit.control
+import npulab.interp.ops
+import npulab.interp.step.fused
+import npulab.interp.tile.ops  # noqa: F401
+from npulab.interp.jit.function import to_jax
 from npulab.interp.runner import run
-from npulab.interp.step import run_node, run_steps, running
-
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+from npulab.interp.step.nodes import run_node, run_steps, running
 
 __all__ = ["run", "run_node", "run_steps", "running", "to_jax"]

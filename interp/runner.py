@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from npulab.interp.feeds import read_feeds
-from npulab.interp.jit import run_jit
-from npulab.interp.memory import run_memory
-from npulab.interp.step import require_kernels, run_steps
-from npulab.ir import Array, Graph, InputError, verify
+from npulab.interp.backend.feeds import read_feeds
+from npulab.interp.jit.staging import run_jit
+from npulab.interp.memory.machine import run_memory
+from npulab.interp.step.nodes import require_kernels, run_steps
+from npulab.ir import Array, Graph, verify
+from npulab.support.errors import InputError
 
 MODES = ("step", "jit", "memory")
 

@@ -1,23 +1,17 @@
-"""The graph IR. It needs NumPy alone."""
+"""The graph IR. It needs NumPy alone. Importing this package registers the ops of every level."""
 
-from npulab.ir.binding import Shapes, bind_symbols, input_shapes, specialize
-from npulab.ir.builder import Emitter
+import npulab.ir.loop_nest
+import npulab.ir.ops
+import npulab.ir.tile_program  # noqa: F401
+from npulab.ir.analysis.binding import Shapes, bind_symbols, input_shapes, specialize
+from npulab.ir.analysis.verifier import verify
+from npulab.ir.build.builder import Emitter
+from npulab.ir.build.wiring import GraphBuilder
+from npulab.ir.core.definition import OPS, Trait, has_trait
+from npulab.ir.core.dtypes import Array, DType
+from npulab.ir.core.graph import LEVELS, Graph, Node, Value
+from npulab.ir.core.types import TensorType
 from npulab.ir.dims import Dim, Shape, SymDim
-from npulab.ir.dtypes import Array, DType
-from npulab.ir.errors import (
-    ExecutionError,
-    GraphError,
-    InputError,
-    LimitError,
-    NpulabError,
-    ShapeError,
-    UnsupportedError,
-)
-from npulab.ir.graph import LEVELS, Graph, Node, Value
-from npulab.ir.ops import OPS, Trait, has_trait
-from npulab.ir.types import TensorType
-from npulab.ir.verifier import verify
-from npulab.ir.wiring import GraphBuilder
 
 __all__ = [
     "LEVELS",
@@ -26,21 +20,14 @@ __all__ = [
     "DType",
     "Dim",
     "Emitter",
-    "ExecutionError",
     "Graph",
     "GraphBuilder",
-    "GraphError",
-    "InputError",
-    "LimitError",
     "Node",
-    "NpulabError",
     "Shape",
-    "ShapeError",
     "Shapes",
     "SymDim",
     "TensorType",
     "Trait",
-    "UnsupportedError",
     "Value",
     "bind_symbols",
     "has_trait",

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from npulab.ir import LEVELS, Graph, InputError, NpulabError, Shapes
+from npulab.ir import LEVELS, Graph, Shapes
+from npulab.support.errors import InputError, NpulabError
 
 if TYPE_CHECKING:
     from npulab.equiv import Verdict

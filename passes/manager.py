@@ -15,9 +15,9 @@ from npulab.equiv.judge import Rules
 from npulab.equiv.settings import Inputs, Ranges, Settings
 from npulab.equiv.verdict import LARGE_ACCURACY_LOSS
 from npulab.hw_model import load_chip
-from npulab.ir import LEVELS, Graph, GraphError, InputError, NpulabError, Shapes, input_shapes, verify
-from npulab.ir.limits import check_tensor_bytes
-from npulab.ir.order import lost_control_edge
+from npulab.ir import LEVELS, Graph, Shapes, input_shapes, verify
+from npulab.ir.analysis.order import lost_control_edge
+from npulab.ir.core.limits import check_tensor_bytes
 from npulab.passes.base import (
     Context,
     Engine,
@@ -30,6 +30,7 @@ from npulab.passes.base import (
 )
 from npulab.passes.pipeline import PassLike, default_pipeline, resolve
 from npulab.passes.result import Result, Snapshot, Step
+from npulab.support.errors import GraphError, InputError, NpulabError
 
 _UNCHANGED = Verdict("equivalent", "the graph is unchanged")
 

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
-from npulab.interp.memory import has_plan
-from npulab.ir import LEVELS, Graph, InputError
-from npulab.ir.files import require_content
+from npulab.interp.memory.machine import has_plan
+from npulab.ir import LEVELS, Graph
 from npulab.passes import device, kernel, tile
 from npulab.passes import graph as graph_level
 from npulab.passes.base import Context, Engine, Pass, schedule
+from npulab.support.errors import InputError
+from npulab.support.files import require_content
 
 PassLike: TypeAlias = Pass | type[Pass] | Engine | str | Callable[[Graph], Graph]
 

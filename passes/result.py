@@ -9,8 +9,9 @@ from typing import Any
 from npulab.equiv import Verdict
 from npulab.equiv.verdict import LARGE_ACCURACY_LOSS
 from npulab.hw_model import Estimate, estimate
-from npulab.ir import Graph, NpulabError, Shapes
-from npulab.ir.text import html_table, printable, spell_bytes, text_table
+from npulab.ir import Graph, Shapes
+from npulab.support.errors import NpulabError
+from npulab.support.text import html_table, printable, spell_bytes, text_table
 
 _HEADER = ("pass", "nodes", "verdict", "largest error", "latency", "peak memory", "time")
 _ALIGN = "lrlrrrr"

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
-from npulab.ir import OPS, Emitter, Graph, GraphError, Node, TensorType, Trait, Value, has_trait
-from npulab.ir.builder import name_outputs
-from npulab.ir.inference import with_inputs
+from npulab.ir import OPS, Emitter, Graph, Node, TensorType, Trait, Value, has_trait
+from npulab.ir.analysis.inference import with_inputs
+from npulab.ir.build.builder import name_outputs
 from npulab.passes.base import Context, Pass
+from npulab.support.errors import GraphError
 
 Replacement: TypeAlias = Value | Sequence[Value] | Node | None
 Rule: TypeAlias = Callable[[Node, "Rewriter"], Replacement]

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 import npulab
-from npulab.ir.inference import map_values
-from npulab.ir.marks import OFFSET
+from npulab.ir.analysis.inference import map_values
+from npulab.ir.core.marks import OFFSET
 from npulab.passes import device
 from npulab.passes.base import schedule
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from npulab.ir import OPS, Graph, Node, Trait, Value, has_trait, marks
+from npulab.ir import OPS, Graph, Node, Trait, Value, has_trait
+from npulab.ir.core import marks
+from npulab.ir.core.graph import fingerprint
+from npulab.ir.core.printer import print_node
 from npulab.ir.dims import spell
-from npulab.ir.graph import fingerprint
-from npulab.ir.printer import print_node
 from npulab.viz.folding import Group
 from npulab.viz.svg import Box, Panel, clip
 

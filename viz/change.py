@@ -6,7 +6,8 @@ from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from npulab.ir import Graph, InputError
+from npulab.ir import Graph
+from npulab.support.errors import InputError
 from npulab.viz.boxes import panel
 from npulab.viz.difference import Changes, find_changes
 from npulab.viz.drawing import count_nodes, require_graph, require_limit

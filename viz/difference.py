@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npulab.ir import Graph, Node, Value
-from npulab.ir.graph import fingerprint
+from npulab.ir.core.graph import fingerprint
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from npulab.ir import Graph, InputError
+from npulab.ir import Graph
+from npulab.support.errors import InputError
 from npulab.viz.boxes import panel
 from npulab.viz.folding import Group, Layers
 from npulab.viz.page import section, text

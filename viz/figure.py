@@ -14,7 +14,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from npulab.ir.files import PathLike, replacing
+from npulab.support.files import PathLike, replacing
 from npulab.viz.page import suffix_of
 from npulab.viz.svg import clip
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
-from npulab.ir import Graph, InputError, Node
+from npulab.ir import Graph, Node
+from npulab.support.errors import InputError
 
 Path = tuple[str, ...]
 # With fewer boxes than this, a fold says too little.

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from html import escape
 from pathlib import Path
 
-from npulab.ir import InputError
-from npulab.ir.files import PathLike, replacing
-from npulab.ir.text import printable
+from npulab.support.errors import InputError
+from npulab.support.files import PathLike, replacing
+from npulab.support.text import printable
 
 _STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; color: #1b1f24; background: #fff; margin: 24px auto; padding: 0 20px;

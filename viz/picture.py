@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from npulab.ir.files import PathLike
-from npulab.ir.text import printable
+from npulab.support.files import PathLike
+from npulab.support.text import printable
 from npulab.viz.page import page, suffix_of, write_text
 
 

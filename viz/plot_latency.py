@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from npulab.hw_model import Calibration, Estimate, Kernel, Matmul
-from npulab.ir import InputError
+from npulab.support.errors import InputError
 from npulab.viz.figure import (
     COLOURS,
     GREY,

@@ -11,15 +11,15 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from npulab.hw_model import Estimate
-from npulab.hw_model.memory import Block
-from npulab.ir import InputError
-from npulab.ir.text import spell_bytes
+from npulab.hw_model.allocation.plan import Block
+from npulab.support.errors import InputError
+from npulab.support.text import spell_bytes
 from npulab.viz.figure import COLOURS, GREY, Plot, label, legend, name_inside, new_plot, rectangles, say_empty
 from npulab.viz.svg import clip
 from npulab.viz.timeline import require_estimate
 
 if TYPE_CHECKING:
-    from npulab.interp.tile_observation import Observation
+    from npulab.interp.tile.observation import Observation
 
 _NAMED_TICKS = 16
 _TILE_COLOURS = (*COLOURS, "#f0e442", "#882255", "#aadd99", "#332288", "#8c5a2b", "#ffbbbb")
@@ -63,7 +63,7 @@ def plot_buffers(subject: Estimate | Observation, core: int = 0) -> Plot:
     """For an estimate, how much of each buffer each kernel takes. For an observation, the tiles in one core by step."""
     if isinstance(subject, Estimate):
         return _by_kernel(subject)
-    from npulab.interp.tile_observation import Observation
+    from npulab.interp.tile.observation import Observation
 
     if not isinstance(subject, Observation):
         raise InputError(

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from npulab.equiv import Verdict
 from npulab.hw_model import Estimate, Table, cost_change
-from npulab.ir import Array, Graph, InputError
-from npulab.ir.files import PathLike
-from npulab.ir.text import html_table, spell_bytes
+from npulab.ir import Array, Graph
 from npulab.passes import PassError, Result, Step
+from npulab.support.errors import InputError
+from npulab.support.files import PathLike
+from npulab.support.text import html_table, spell_bytes
 from npulab.viz.change import draw_change
 from npulab.viz.drawing import draw
 from npulab.viz.figure import Plot

@@ -9,7 +9,7 @@ from textwrap import wrap
 
 from rich.cells import cell_len
 
-from npulab.ir.text import printable
+from npulab.support.text import printable
 from npulab.viz.layout import Layout, Spot, lay_out
 
 _FONT = "DejaVu Sans Mono,Menlo,Consolas,monospace"

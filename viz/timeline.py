@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from npulab.hw_model import Estimate, Kernel
-from npulab.hw_model.kernel_cost import PIPES
-from npulab.ir import InputError
-from npulab.ir.files import PathLike
-from npulab.ir.text import printable
+from npulab.hw_model.templates.kernel_cost import PIPES
+from npulab.support.errors import InputError
+from npulab.support.files import PathLike
+from npulab.support.text import printable
 from npulab.viz.page import suffix_of, write_text
 
 TRACKS = ("kernel", "launch", *PIPES)

@@ -8,8 +8,8 @@ import sys
 import typer
 
 from npulab.cli.options import BAD_INPUT
-from npulab.ir import NpulabError
-from npulab.ir.text import printable
+from npulab.support.errors import NpulabError
+from npulab.support.text import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

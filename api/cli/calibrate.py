@@ -8,7 +8,7 @@ import typer
 from npulab import viz
 from npulab.cli.options import ChipOption, JsonOption, print_json, require_writable
 from npulab.cli.terminal import working
-from npulab.ir import InputError
+from npulab.support.errors import InputError
 
 _CACHE_HELP = "What L2 held: cold, warm, network (activations) or loop:N (one input and N weights, if they fit)."
 _SOURCE_HELP = "Fit only this source of the table (repeatable). The others test transfer."

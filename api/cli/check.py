@@ -6,7 +6,7 @@ import typer
 
 from npulab.cli import options
 from npulab.cli.terminal import working
-from npulab.ir.text import printable
+from npulab.support.text import printable
 
 
 def command(
@@ -27,7 +27,7 @@ def command(
     import warnings
 
     from npulab.files import load
-    from npulab.ir.npz import load_arrays
+    from npulab.ir.formats.npz import load_arrays
 
     shapes, limits = options.parse_shapes(shape), options.parse_ranges(ranges)
     options.require_writable(counterexample)

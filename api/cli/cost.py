@@ -7,7 +7,7 @@ import typer
 
 from npulab.cli.options import ChipOption, JsonOption, Model, ShapeOption, parse_shapes, print_json, require_writable
 from npulab.cli.terminal import working
-from npulab.ir import InputError
+from npulab.support.errors import InputError
 
 
 def command(

@@ -6,7 +6,7 @@ import typer
 
 from npulab.cli import options
 from npulab.cli.terminal import working
-from npulab.ir import InputError
+from npulab.support.errors import InputError
 
 
 def command(

@@ -8,8 +8,8 @@ import typer
 
 from npulab.cli import options
 from npulab.cli.terminal import working
-from npulab.ir import InputError, NpulabError
-from npulab.ir.text import printable, text_table
+from npulab.support.errors import InputError, NpulabError
+from npulab.support.text import printable, text_table
 
 if TYPE_CHECKING:
     from npulab.passes import PassError, Result
@@ -54,7 +54,7 @@ def command(
 ) -> None:
     """Rewrite a model with every pass checked, and print a row for each pass."""
     from npulab.files import load, path_and_format, save
-    from npulab.ir.npz import load_arrays
+    from npulab.ir.formats.npz import load_arrays
     from npulab.viz.page import suffix_of
 
     shapes, limits = options.parse_shapes(shape), options.parse_ranges(ranges)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from npulab.ir import InputError
+from npulab.support.errors import InputError
 
 DIFFERENT = 1
 BAD_INPUT = 2

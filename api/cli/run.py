@@ -6,8 +6,8 @@ import typer
 
 from npulab.cli.options import JsonOption, Model, SeedOption, ShapeOption, parse_shapes, print_json, require_writable
 from npulab.cli.terminal import working
-from npulab.ir import InputError
-from npulab.ir.text import text_table
+from npulab.support.errors import InputError
+from npulab.support.text import text_table
 
 if TYPE_CHECKING:
     from npulab.ir import Array
@@ -30,7 +30,7 @@ def command(
     """Run a model. Without --inputs it gets random ones."""
     from npulab.files import load
     from npulab.ir import bind_symbols, input_shapes
-    from npulab.ir.npz import load_arrays, save_arrays
+    from npulab.ir.formats.npz import load_arrays, save_arrays
 
     graph, shapes = load(model), parse_shapes(shape)
     bind_symbols(graph, shapes)

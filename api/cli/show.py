@@ -10,9 +10,10 @@ import typer
 from npulab import viz
 from npulab.cli import options
 from npulab.cli.terminal import working
-from npulab.ir import Graph, InputError, Node, Shapes, Value, specialize
-from npulab.ir.printer import print_node
-from npulab.ir.text import printable
+from npulab.ir import Graph, Node, Shapes, Value, specialize
+from npulab.ir.core.printer import print_node
+from npulab.support.errors import InputError
+from npulab.support.text import printable
 
 _PLOTS = ("roofline", "memory", "buffers", "timeline")
 _OUTPUT_HELP = "Draw into an .svg or .html file. A plot goes into .png, .svg or .pdf, and a timeline also into .json."

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from npulab.ir.text import printable
+from npulab.support.text import printable
 
 
 @contextmanager

@@ -8,7 +8,8 @@ from typing import Any
 
 from npulab.frontends.jax.translate import Equation, Translator, rule, shape_of
 from npulab.frontends.jax.views import View, sizes_of
-from npulab.ir import UnsupportedError, Value
+from npulab.ir import Value
+from npulab.support.errors import UnsupportedError
 
 
 def _in_result_type(t: Translator, equation: Equation, *views: View) -> list[View]:

@@ -9,7 +9,9 @@ import numpy as np
 
 from npulab.frontends.jax.translate import Equation, Operands, Translator, rule
 from npulab.frontends.jax.views import View, sizes_of
-from npulab.ir import Graph, TensorType, UnsupportedError, Value, dtypes
+from npulab.ir import Graph, TensorType, Value
+from npulab.ir.core import dtypes
+from npulab.support.errors import UnsupportedError
 
 
 def _captures(views: Sequence[View]) -> list[Value]:

@@ -11,7 +11,9 @@ import numpy as np
 
 from npulab.frontends.jax.translate import Equation, Translator, rule, shape_of
 from npulab.frontends.jax.views import View, sizes_of
-from npulab.ir import UnsupportedError, Value, dtypes
+from npulab.ir import Value
+from npulab.ir.core import dtypes
+from npulab.support.errors import UnsupportedError
 
 Formula = Callable[..., Value]
 

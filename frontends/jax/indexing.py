@@ -12,7 +12,9 @@ import numpy as np
 from npulab.frontends.jax.elementwise import where
 from npulab.frontends.jax.translate import Equation, Translator, rule, shape_of
 from npulab.frontends.jax.views import View, sizes_of
-from npulab.ir import Array, UnsupportedError, Value, dtypes
+from npulab.ir import Array, Value
+from npulab.ir.core import dtypes
+from npulab.support.errors import UnsupportedError
 
 _SCATTERS = {
     "scatter": "none",

@@ -12,7 +12,8 @@ import jax
 
 from npulab.frontends.jax.trace import is_array, path_name, trace
 from npulab.frontends.jax.translate import LAYER
-from npulab.ir import Graph, InputError
+from npulab.ir import Graph
+from npulab.support.errors import InputError
 
 # The path of each layer of the NNX module that is being traced, by the layer's id.
 _PATHS: ContextVar[Mapping[int, str]] = ContextVar("paths")

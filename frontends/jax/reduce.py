@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 from npulab.frontends.jax.translate import Equation, Operands, Translator, rule, shape_of
 from npulab.frontends.jax.views import View, sizes_of
-from npulab.ir import UnsupportedError, Value, dtypes
+from npulab.ir import Value
+from npulab.ir.core import dtypes
 from npulab.ir.ops.conv import Slide
+from npulab.support.errors import UnsupportedError
 
 _REDUCTIONS = {
     "reduce_sum": "ReduceSum", "reduce_prod": "ReduceProd", "reduce_max": "ReduceMax", "reduce_min": "ReduceMin",

@@ -12,9 +12,10 @@ import numpy as np
 
 from npulab.frontends.jax.translate import Translator, type_of
 from npulab.frontends.jax.views import View
-from npulab.ir import Graph, InputError, NpulabError, TensorType, UnsupportedError, Value, verify
-from npulab.ir.builder import Names
-from npulab.ir.inference import map_values
+from npulab.ir import Graph, TensorType, Value, verify
+from npulab.ir.analysis.inference import map_values
+from npulab.ir.build.builder import Names
+from npulab.support.errors import InputError, NpulabError, UnsupportedError
 
 
 def from_jax(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:

@@ -11,9 +11,11 @@ import numpy as np
 from jax.extend.core import Literal
 
 from npulab.frontends.jax.views import View, Writer
-from npulab.ir import Graph, Node, ShapeError, TensorType, UnsupportedError, Value, dtypes
-from npulab.ir.builder import name_outputs
-from npulab.ir.limits import check_nesting
+from npulab.ir import Graph, Node, TensorType, Value
+from npulab.ir.build.builder import name_outputs
+from npulab.ir.core import dtypes
+from npulab.ir.core.limits import check_nesting
+from npulab.support.errors import ShapeError, UnsupportedError
 
 Equation = Any
 # None stands for a tensor of a type that the IR lacks, such as a random key.

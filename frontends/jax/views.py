@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from npulab.ir import Array, DType, Emitter, Node, Value
-from npulab.ir.dtypes import frozen_copy
+from npulab.ir.core.dtypes import frozen_copy
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from onnx import GraphProto
 from npulab.frontends.onnx.draft import Draft
 from npulab.frontends.onnx.scope import UNREADABLE, Body, Scope
 from npulab.frontends.onnx.tensors import declared_shape
-from npulab.ir import Graph, ShapeError, TensorType, UnsupportedError, Value
-from npulab.ir.builder import Names
+from npulab.ir import Graph, TensorType, Value
+from npulab.ir.build.builder import Names
 from npulab.ir.ops.control import BRANCHES, decided, loop_counters, settled, slice_types
 from npulab.ir.ops.rules import require
+from npulab.support.errors import ShapeError, UnsupportedError
 
 # Reads a graph's nodes into a scope, and gives its outputs.
 Contents = Callable[[GraphProto, Scope], list[Value]]

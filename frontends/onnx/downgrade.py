@@ -9,7 +9,8 @@ import numpy as np
 from npulab.frontends.onnx.draft import Draft, known_numbers
 from npulab.frontends.onnx.schemas import NEWEST
 from npulab.frontends.onnx.upgrade import GRID_MODES, MOVED
-from npulab.ir import OPS, Dim, SymDim, Value, dims, dtypes
+from npulab.ir import OPS, Dim, SymDim, Value, dims
+from npulab.ir.core import dtypes
 from npulab.ir.ops.cann import joint_axis
 
 Downgrade = Callable[[Draft], None]

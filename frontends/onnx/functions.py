@@ -9,8 +9,9 @@ from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, OperatorS
 from npulab.frontends.onnx.schemas import NEWEST, Schema, schema_of
 from npulab.frontends.onnx.scope import walk
 from npulab.frontends.onnx.tensors import write_type
-from npulab.ir import GraphError, ShapeError, Value
-from npulab.ir.limits import check_nesting, check_node_count
+from npulab.ir import Value
+from npulab.ir.core.limits import check_nesting, check_node_count
+from npulab.support.errors import GraphError, ShapeError
 
 Key = tuple[str, str, str]
 

@@ -22,11 +22,13 @@ from npulab.frontends.onnx.header import HEADER, read_header
 from npulab.frontends.onnx.schemas import NEWEST, OLDEST, Schema, plain, schema_of
 from npulab.frontends.onnx.scope import UNREADABLE, Body, Scope, in_order, subgraphs, walk
 from npulab.frontends.onnx.upgrade import RENAMED, needs_body, upgrade
-from npulab.ir import OPS, Graph, GraphError, InputError, ShapeError, UnsupportedError, Value, dtypes
-from npulab.ir.builder import name_outputs
-from npulab.ir.limits import check_nesting, check_node_count
-from npulab.ir.marks import OPSET
-from npulab.ir.text import printable
+from npulab.ir import OPS, Graph, Value
+from npulab.ir.build.builder import name_outputs
+from npulab.ir.core import dtypes
+from npulab.ir.core.limits import check_nesting, check_node_count
+from npulab.ir.core.marks import OPSET
+from npulab.support.errors import GraphError, InputError, ShapeError, UnsupportedError
+from npulab.support.text import printable
 
 # An unnamed last output still counts for these.
 _COUNTED_OUTPUTS = ("Split", *CONTROL_READERS)

@@ -9,7 +9,8 @@ from typing import Any
 
 from onnx import AttributeProto, TensorProto, defs, helper
 
-from npulab.ir import DType, dtypes
+from npulab.ir import DType
+from npulab.ir.core import dtypes
 
 NEWEST = defs.onnx_opset_version()
 # Before this opset, broadcasting and training modes followed other rules.

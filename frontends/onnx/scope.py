@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 from onnx import AttributeProto, GraphProto, NodeProto
 
-from npulab.ir import Emitter, GraphError, TensorType, Value
-from npulab.ir.builder import Names
+from npulab.ir import Emitter, TensorType, Value
+from npulab.ir.build.builder import Names
+from npulab.support.errors import GraphError
 
 # Stands for what an unsupported node would have made, so that reading can go on and find the rest.
 UNREADABLE = Value("", TensorType("bool", None))

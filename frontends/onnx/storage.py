@@ -13,8 +13,9 @@ from onnx import ModelProto, TensorProto
 from npulab.frontends.onnx.reader import from_onnx
 from npulab.frontends.onnx.tensors import packed_bytes
 from npulab.frontends.onnx.writer import outline, to_onnx
-from npulab.ir import Graph, InputError, LimitError
-from npulab.ir.files import read_bytes, read_text, replacing
+from npulab.ir import Graph
+from npulab.support.errors import InputError, LimitError
+from npulab.support.files import read_bytes, read_text, replacing
 
 # Protobuf ends at 2 GiB, and each tensor needs some bytes beyond its data.
 _LARGEST_MODEL = 2**31 - 2**26

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, TypeProto, ValueInfoProto, helper, numpy_helper
 
-from npulab.ir import Array, DType, InputError, TensorType, UnsupportedError, dtypes
-from npulab.ir.limits import check_tensor_bytes
+from npulab.ir import Array, DType, TensorType
+from npulab.ir.core import dtypes
+from npulab.ir.core.limits import check_tensor_bytes
+from npulab.support.errors import InputError, UnsupportedError
 
 Declared = tuple[int | str | None, ...]
 

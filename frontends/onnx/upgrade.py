@@ -6,8 +6,10 @@ from collections.abc import Callable
 
 from npulab.frontends.onnx.draft import Draft, known_numbers
 from npulab.frontends.onnx.schemas import NEWEST
-from npulab.ir import UnsupportedError, Value, dtypes
+from npulab.ir import Value
+from npulab.ir.core import dtypes
 from npulab.ir.ops.rules import normal_axis
+from npulab.support.errors import UnsupportedError
 
 Upgrade = Callable[[Draft], None]
 

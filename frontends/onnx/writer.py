@@ -14,10 +14,12 @@ from npulab.frontends.onnx.draft import Draft
 from npulab.frontends.onnx.header import output_shape, write_header
 from npulab.frontends.onnx.schemas import NEWEST, OLDEST, Port, Schema, schema_of
 from npulab.frontends.onnx.tensors import packed_bytes, write_type
-from npulab.ir import OPS, Array, Emitter, Graph, InputError, Node, UnsupportedError, Value, dtypes, verify
-from npulab.ir.builder import Names, name_outputs
-from npulab.ir.layout import uses_layouts
-from npulab.ir.marks import OPSET
+from npulab.ir import OPS, Array, Emitter, Graph, Node, Value, verify
+from npulab.ir.build.builder import Names, name_outputs
+from npulab.ir.core import dtypes
+from npulab.ir.core.layout import uses_layouts
+from npulab.ir.core.marks import OPSET
+from npulab.support.errors import InputError, UnsupportedError
 
 # For graphs that did not come from ONNX.
 DEFAULT_OPSET = 18

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from npulab.ir.dtypes import BOOL, FLOATS, NUMBERS
-from npulab.ir.graph import Value
-from npulab.ir.ops.definition import Trait, define
+from npulab.ir.core.definition import Trait, define
+from npulab.ir.core.dtypes import BOOL, FLOATS, NUMBERS
+from npulab.ir.core.graph import Value
+from npulab.ir.core.types import TensorType
 from npulab.ir.ops.rules import common_dtype, like, require, require_choice, require_scalar, require_stretches
-from npulab.ir.types import TensorType
 
 MAP = Trait.ELEMENTWISE
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 
 from npulab.ir import dims
+from npulab.ir.core.definition import define
+from npulab.ir.core.dtypes import FLOATS, NUMBERS
+from npulab.ir.core.graph import Value
+from npulab.ir.core.types import TensorType
 from npulab.ir.dims import Dim, Shape
-from npulab.ir.dtypes import FLOATS, NUMBERS
-from npulab.ir.graph import Value
-from npulab.ir.ops.definition import define
 from npulab.ir.ops.rules import broadcast, common_dtype, conflict, require, same_dim
-from npulab.ir.types import TensorType
 
 _TERM = re.compile(r"[A-Za-z]*(\.\.\.[A-Za-z]*)?")
 

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from npulab.ir import layout
-from npulab.ir.errors import ShapeError
-from npulab.ir.graph import Value
-from npulab.ir.ops.definition import Trait, define
+from npulab.ir.core import layout
+from npulab.ir.core.definition import Trait, define
+from npulab.ir.core.graph import Value
+from npulab.ir.core.types import TensorType
 from npulab.ir.ops.movement import concat, split
 from npulab.ir.ops.rules import like, normal_axis, require
-from npulab.ir.types import TensorType
+from npulab.support.errors import ShapeError
 
 CONCATS = ("Concat", "PhonyConcat")
 SPLITS = ("Split", "PhonySplit")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from npulab.ir.dtypes import BITS, DType
-from npulab.ir.graph import Value
-from npulab.ir.ops.definition import Trait, define
+from npulab.ir.core.definition import Trait, define
+from npulab.ir.core.dtypes import BITS, DType
+from npulab.ir.core.graph import Value
+from npulab.ir.core.types import TensorType
 from npulab.ir.ops.elementwise import mapped
 from npulab.ir.ops.rules import like, require, require_choice
-from npulab.ir.types import TensorType
 
 
 @define("Cast", Trait.ELEMENTWISE)

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from npulab.ir import dims
+from npulab.ir.core.definition import OPS, Ints, Trait, define, has_trait
+from npulab.ir.core.dtypes import BOOL, INT64, DType
+from npulab.ir.core.graph import Graph, Node, Value
+from npulab.ir.core.types import TensorType
 from npulab.ir.dims import Dim
-from npulab.ir.dtypes import BOOL, INT64, DType
-from npulab.ir.errors import ShapeError
-from npulab.ir.graph import Graph, Node, Value
-from npulab.ir.ops.definition import OPS, Ints, Trait, define, has_trait
 from npulab.ir.ops.rules import conflict, normal_axis, require, same_dim
-from npulab.ir.types import TensorType
+from npulab.support.errors import ShapeError
 
 CONTROL_OPS = ("If", "Loop", "Scan")
 BRANCHES = ("then_branch", "else_branch")

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npulab.ir import dims
+from npulab.ir.core.definition import Ints, Trait, define
+from npulab.ir.core.dtypes import FLOATS, INT32, DType
+from npulab.ir.core.graph import Value
+from npulab.ir.core.types import TensorType
 from npulab.ir.dims import Dim, Shape
-from npulab.ir.dtypes import FLOATS, INT32, DType
-from npulab.ir.graph import Value
-from npulab.ir.ops.definition import Ints, Trait, define
 from npulab.ir.ops.rules import common_dtype, conflict, require, same_dim
-from npulab.ir.types import TensorType
 
 _BYTES = frozenset(map(np.dtype, ("int8", "uint8")))
 _SAME = ("SAME_UPPER", "SAME_LOWER")

@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from npulab.ir import dims, dtypes
+from npulab.ir import dims
+from npulab.ir.core import dtypes
+from npulab.ir.core.definition import Trait, define
+from npulab.ir.core.dtypes import BOOL, FLOATS, INTEGERS, NUMBERS, DType
+from npulab.ir.core.graph import Value
+from npulab.ir.core.types import MAX_CARRIED, TensorType
 from npulab.ir.dims import SymDim
-from npulab.ir.dtypes import BOOL, FLOATS, INTEGERS, NUMBERS, DType
-from npulab.ir.graph import Value
-from npulab.ir.ops.definition import Trait, define
 from npulab.ir.ops.rules import (
     broadcast,
     carried,
@@ -26,7 +28,6 @@ from npulab.ir.ops.rules import (
     require_choice,
     require_scalar,
 )
-from npulab.ir.types import MAX_CARRIED, TensorType
 
 Carry = Callable[..., Any]
 MAP = Trait.ELEMENTWISE

@@ -7,12 +7,12 @@ import math
 import numpy as np
 
 from npulab.ir import dims
+from npulab.ir.core.definition import Trait, define
+from npulab.ir.core.dtypes import FLOAT32, FLOAT64, INTEGERS, NUMBERS, Array, DType
+from npulab.ir.core.graph import Value
+from npulab.ir.core.types import MAX_CARRIED, TensorType
 from npulab.ir.dims import Dim
-from npulab.ir.dtypes import FLOAT32, FLOAT64, INTEGERS, NUMBERS, Array, DType
-from npulab.ir.graph import Value
-from npulab.ir.ops.definition import Trait, define
 from npulab.ir.ops.rules import carrying, common_dtype, require, require_same, require_scalar, size_list
-from npulab.ir.types import MAX_CARRIED, TensorType
 
 
 @define("ConstantOfShape", Trait.FILL, static=["shape"])

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from npulab.ir import dims
+from npulab.ir.core.definition import Trait, define
+from npulab.ir.core.dtypes import BOOL, INDICES, NUMBERS
+from npulab.ir.core.graph import Value
+from npulab.ir.core.types import TensorType
 from npulab.ir.dims import Shape
-from npulab.ir.dtypes import BOOL, INDICES, NUMBERS
-from npulab.ir.graph import Value
-from npulab.ir.ops.definition import Trait, define
 from npulab.ir.ops.rules import (
     common_dtype,
     conflict,
@@ -18,7 +19,6 @@ from npulab.ir.ops.rules import (
     require_scalar,
     with_dim,
 )
-from npulab.ir.types import TensorType
 
 
 def _require_element_indices(x: Value, indices: Value, axis: int) -> None:

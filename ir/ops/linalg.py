@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from npulab.ir import dims
+from npulab.ir.core.definition import Trait, define
+from npulab.ir.core.dtypes import NUMBERS
+from npulab.ir.core.graph import Value
+from npulab.ir.core.types import TensorType
 from npulab.ir.dims import Shape
-from npulab.ir.dtypes import NUMBERS
-from npulab.ir.graph import Value
-from npulab.ir.ops.definition import Trait, define
 from npulab.ir.ops.rules import broadcast, common_dtype, conflict, require, require_stretches
-from npulab.ir.types import TensorType
 
 
 def product_shape(a: Shape | None, b: Shape | None) -> Shape | None:

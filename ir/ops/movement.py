@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from npulab.ir import dims
+from npulab.ir.core.definition import Ints, Trait, define
+from npulab.ir.core.dtypes import INDICES
+from npulab.ir.core.graph import Value
+from npulab.ir.core.types import MAX_CARRIED, TensorType
 from npulab.ir.dims import Dim, Known
-from npulab.ir.dtypes import INDICES
-from npulab.ir.graph import Value
-from npulab.ir.ops.definition import Ints, Trait, define
 from npulab.ir.ops.rules import (
     carried,
     carrying,
@@ -27,7 +28,6 @@ from npulab.ir.ops.rules import (
     unknown_dims,
     with_dim,
 )
-from npulab.ir.types import MAX_CARRIED, TensorType
 
 
 @define("Transpose", Trait.MOVEMENT)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from npulab.ir.dtypes import FLOAT32, FLOATS, DType
-from npulab.ir.graph import Value
-from npulab.ir.ops.definition import Ints, Trait, define
+from npulab.ir.core.definition import Ints, Trait, define
+from npulab.ir.core.dtypes import FLOAT32, FLOATS, DType
+from npulab.ir.core.graph import Value
+from npulab.ir.core.types import TensorType
 from npulab.ir.ops.rules import (
     common_dtype,
     like,
@@ -15,7 +16,6 @@ from npulab.ir.ops.rules import (
     require_same,
     require_stretches,
 )
-from npulab.ir.types import TensorType
 
 
 @define("Softmax", Trait.NORMALIZATION)

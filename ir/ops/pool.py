@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from npulab.ir.core.definition import Ints, Trait, define
+from npulab.ir.core.dtypes import FLOATS, INT64, NUMBERS
+from npulab.ir.core.graph import Value
+from npulab.ir.core.types import TensorType
 from npulab.ir.dims import Shape
-from npulab.ir.dtypes import FLOATS, INT64, NUMBERS
-from npulab.ir.graph import Value
 from npulab.ir.ops.conv import slides, transposed_slides
-from npulab.ir.ops.definition import Ints, Trait, define
 from npulab.ir.ops.rules import common_dtype, like, require, size_list, unknown_dims
-from npulab.ir.types import TensorType
 
 
 def _image_shape(x: Value, kernel: Ints) -> Shape:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from npulab.ir import dims, dtypes
-from npulab.ir.dtypes import FLOAT32, FLOATS, INT32, INT64, NUMBERS, REALS, DType
-from npulab.ir.graph import Value
-from npulab.ir.ops.definition import Trait, define
+from npulab.ir import dims
+from npulab.ir.core import dtypes
+from npulab.ir.core.definition import Trait, define
+from npulab.ir.core.dtypes import FLOAT32, FLOATS, INT32, INT64, NUMBERS, REALS, DType
+from npulab.ir.core.graph import Value
+from npulab.ir.core.types import TensorType
 from npulab.ir.ops.linalg import product_shape
 from npulab.ir.ops.rules import common_dtype, conflict, like, normal_axis, require, require_stretches, with_dim
-from npulab.ir.types import TensorType
 
 UINT8 = dtypes.as_dtype("uint8")
 BYTES = frozenset({UINT8, dtypes.as_dtype("int8")})

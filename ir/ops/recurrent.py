@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from npulab.ir import dims
-from npulab.ir.dtypes import FLOATS, INDICES
-from npulab.ir.graph import Value
-from npulab.ir.ops.definition import Floats, Strings, define
+from npulab.ir.core.definition import Floats, Strings, define
+from npulab.ir.core.dtypes import FLOATS, INDICES
+from npulab.ir.core.graph import Value
+from npulab.ir.core.types import TensorType
 from npulab.ir.ops.rules import common_dtype, require, require_choice, require_same
-from npulab.ir.types import TensorType
 
 # Each op's functions for one direction, unless the node names others.
 DEFAULT_ACTIVATIONS = {"RNN": ("Tanh",), "GRU": ("Sigmoid", "Tanh"), "LSTM": ("Sigmoid", "Tanh", "Tanh")}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from npulab.ir import dims
-from npulab.ir.dtypes import BOOL, INDICES, INT64, NUMBERS
-from npulab.ir.graph import Value
-from npulab.ir.ops.definition import Trait, define
+from npulab.ir.core.definition import Trait, define
+from npulab.ir.core.dtypes import BOOL, INDICES, INT64, NUMBERS
+from npulab.ir.core.graph import Value
+from npulab.ir.core.types import TensorType
 from npulab.ir.ops.rules import (
     axis_set,
     carrying,
@@ -15,7 +16,6 @@ from npulab.ir.ops.rules import (
     normal_axis,
     require,
 )
-from npulab.ir.types import TensorType
 
 REDUCTIONS = (
     *("ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin"),

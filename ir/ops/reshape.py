@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from npulab.ir import dims
+from npulab.ir.core.definition import Ints, Trait, define
+from npulab.ir.core.dtypes import INT64
+from npulab.ir.core.graph import Value
+from npulab.ir.core.types import MAX_CARRIED, TensorType
 from npulab.ir.dims import Dim, Shape
-from npulab.ir.dtypes import INT64
-from npulab.ir.errors import ShapeError
-from npulab.ir.graph import Value
-from npulab.ir.ops.definition import Ints, Trait, define
 from npulab.ir.ops.rules import (
     broadcast,
     carried,
@@ -25,7 +25,7 @@ from npulab.ir.ops.rules import (
     size_list,
     unknown_dims,
 )
-from npulab.ir.types import MAX_CARRIED, TensorType
+from npulab.support.errors import ShapeError
 
 VIEW = Trait.VIEW | Trait.MOVEMENT
 

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from npulab.ir import dims
+from npulab.ir.core.definition import Ints, define
+from npulab.ir.core.dtypes import FLOATS
+from npulab.ir.core.graph import Value
+from npulab.ir.core.types import TensorType
 from npulab.ir.dims import Dim
-from npulab.ir.dtypes import FLOATS
-from npulab.ir.graph import Value
-from npulab.ir.ops.definition import Ints, define
 from npulab.ir.ops.rules import (
     common_dtype,
     normal_axes,
@@ -22,7 +23,6 @@ from npulab.ir.ops.rules import (
     size_list,
     unknown_dims,
 )
-from npulab.ir.types import TensorType
 
 _COORDINATES = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"),

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from npulab.ir import dims, dtypes
+from npulab.ir import dims
+from npulab.ir.core import dtypes
+from npulab.ir.core.dtypes import Array, DType
+from npulab.ir.core.graph import Value
+from npulab.ir.core.limits import MAX_RANK
+from npulab.ir.core.types import MAX_CARRIED, TensorType
 from npulab.ir.dims import Dim, Shape
-from npulab.ir.dtypes import Array, DType
-from npulab.ir.errors import ShapeError
-from npulab.ir.graph import Value
-from npulab.ir.limits import MAX_RANK
-from npulab.ir.types import MAX_CARRIED, TensorType
+from npulab.support.errors import ShapeError
 
 
 def require(condition: object, message: str) -> None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from npulab.ir import dims
-from npulab.ir.dtypes import FLOATS, INDICES, NUMBERS
-from npulab.ir.graph import Value
-from npulab.ir.ops.definition import Ints, Trait, define
+from npulab.ir.core.definition import Ints, Trait, define
+from npulab.ir.core.dtypes import FLOATS, INDICES, NUMBERS
+from npulab.ir.core.graph import Value
+from npulab.ir.core.types import TensorType
 from npulab.ir.ops.rules import common_dtype, conflict, require, require_choice, require_same, size_list
-from npulab.ir.types import TensorType
 
 
 def _window_counts(

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from npulab.ir import dims
-from npulab.ir.dtypes import BOOL, FLOATS, INDICES, INT64, NUMBERS
-from npulab.ir.graph import Value
-from npulab.ir.ops.definition import Trait, define
+from npulab.ir.core.definition import Trait, define
+from npulab.ir.core.dtypes import BOOL, FLOATS, INDICES, INT64, NUMBERS
+from npulab.ir.core.graph import Value
+from npulab.ir.core.types import TensorType
 from npulab.ir.ops.rules import (
     common_dtype,
     normal_axis,
@@ -17,7 +18,6 @@ from npulab.ir.ops.rules import (
     require_scalar,
     with_dim,
 )
-from npulab.ir.types import TensorType
 
 
 def _picked(x: Value, axis: int | None, count: dims.Dim) -> TensorType:

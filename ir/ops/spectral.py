@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from npulab.ir import dims
+from npulab.ir.core.definition import Trait, define
+from npulab.ir.core.dtypes import FLOAT32, FLOATS, INDICES, DType
+from npulab.ir.core.graph import Value
+from npulab.ir.core.types import TensorType
 from npulab.ir.dims import Dim
-from npulab.ir.dtypes import FLOAT32, FLOATS, INDICES, DType
-from npulab.ir.graph import Value
-from npulab.ir.ops.definition import Trait, define
 from npulab.ir.ops.rules import common_dtype, conflict, normal_axis, require, require_same, require_scalar, with_dim
-from npulab.ir.types import TensorType
 
 
 def _count(value: Value) -> Dim:

@@ -8,14 +8,16 @@ from functools import partial
 from typing import TypeAlias
 
 from npulab import hw_model
-from npulab.ir import DType, Emitter, Graph, Node, NpulabError, Trait, Value, dtypes, has_trait
-from npulab.ir.layout import default_c0, stored_as, uses_layouts
-from npulab.ir.marks import NO_TASK
+from npulab.ir import DType, Emitter, Graph, Node, Trait, Value, has_trait
+from npulab.ir.core import dtypes
+from npulab.ir.core.layout import default_c0, stored_as, uses_layouts
+from npulab.ir.core.marks import NO_TASK
 from npulab.passes.base import Context, Pass
 from npulab.passes.device.cancel_trans_data import converted
 from npulab.passes.device.drop_plan import without_plan
 from npulab.passes.device.fix_shapes import at_device_level
 from npulab.passes.rewrite import map_subgraphs
+from npulab.support.errors import NpulabError
 
 _WEIGHT_FORMATS = {
     **dict.fromkeys(("MatMul", "Gemm", "MatMulInteger"), "FRACTAL_NZ"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from npulab.ir import Emitter, Graph, Node, Trait, Value, has_trait
-from npulab.ir.inference import map_values
+from npulab.ir.analysis.inference import map_values
 from npulab.ir.ops.cann import CONCATS
 from npulab.passes.base import Context, Pass
 from npulab.passes.device.drop_plan import unplanned_if_changed

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from npulab.interp.memory import has_plan
+from npulab.interp.memory.machine import has_plan
 from npulab.ir import Graph, Value
-from npulab.ir.inference import map_values
-from npulab.ir.marks import OFFSET
+from npulab.ir.analysis.inference import map_values
+from npulab.ir.core.marks import OFFSET
 from npulab.passes.base import Context, Pass
 from npulab.passes.rewrite import map_subgraphs
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from npulab.interp import run_node, running
 from npulab.ir import Graph, Node, Trait, has_trait, specialize
+from npulab.ir.analysis.order import without_dead_nodes
 from npulab.ir.ops.control import with_typed_bodies
-from npulab.ir.order import without_dead_nodes
 from npulab.passes.base import Context, Pass
 from npulab.passes.device.drop_plan import without_plan
 from npulab.passes.graph.fold_constants import FoldConstants

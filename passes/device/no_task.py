@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from npulab.ir import Graph, GraphError, Node, TensorType, Value, dims, dtypes, marks
-from npulab.ir.layout import blocking, has_layout, layout_of, plain_type
+from npulab.ir import Graph, Node, TensorType, Value, dims
+from npulab.ir.core import dtypes, marks
+from npulab.ir.core.layout import blocking, has_layout, layout_of, plain_type
 from npulab.ir.ops.cann import CONCATS, SPLITS, joint_axis
+from npulab.support.errors import GraphError
 
 PHONY = ("PhonyConcat", "PhonySplit")
 PIECE_ALIGNMENT = 32

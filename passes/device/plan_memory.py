@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 from npulab import hw_model
 from npulab.ir import Graph, Value
-from npulab.ir.inference import map_values
-from npulab.ir.marks import OFFSET
-from npulab.ir.text import spell_bytes
+from npulab.ir.analysis.inference import map_values
+from npulab.ir.core.marks import OFFSET
 from npulab.passes.base import Context, Pass
 from npulab.passes.device.copy_conflicts import copy_conflicts
 from npulab.passes.device.drop_plan import without_plan
 from npulab.passes.device.fix_shapes import FixShapes
+from npulab.support.text import spell_bytes
 
 
 @dataclass(frozen=True)

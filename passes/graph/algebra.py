@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npulab.ir import Node, Value, dtypes
+from npulab.ir import Node, Value
+from npulab.ir.core import dtypes
 from npulab.passes.graph.tensor_rewrite import (
     WIDE_FLOATS,
     TensorRewrite,

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from npulab.ir import DType, Node, dtypes
-from npulab.ir.dtypes import BOOL, INTEGERS, REALS
+from npulab.ir import DType, Node
+from npulab.ir.core import dtypes
+from npulab.ir.core.dtypes import BOOL, INTEGERS, REALS
 from npulab.passes.graph.tensor_rewrite import WIDE_FLOATS, TensorRewrite, with_attrs
 from npulab.passes.rewrite import Replacement, Rewriter
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from npulab.ir import OPS, Graph, Node, Trait, Value, has_trait
-from npulab.ir.graph import fingerprint
+from npulab.ir.core.graph import fingerprint
 from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from npulab.ir import Node, Value
-from npulab.ir.inference import with_inputs
+from npulab.ir.analysis.inference import with_inputs
 from npulab.passes.graph.tensor_rewrite import TensorRewrite, scalar
 from npulab.passes.rewrite import Replacement, Rewriter
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from npulab.ir import Graph
-from npulab.ir.order import without_dead_nodes
+from npulab.ir.analysis.order import without_dead_nodes
 from npulab.passes.base import Context, Pass
 from npulab.passes.rewrite import map_subgraphs
 

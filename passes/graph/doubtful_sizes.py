@@ -7,7 +7,8 @@ multiple of one in int32 may do. Rules that lean on sizes stay clear of what fol
 
 from __future__ import annotations
 
-from npulab.ir import Graph, Node, SymDim, Value, dims, dtypes
+from npulab.ir import Graph, Node, SymDim, Value, dims
+from npulab.ir.core import dtypes
 from npulab.ir.ops.rules import size_list
 from npulab.passes.rewrite import Rewriter
 

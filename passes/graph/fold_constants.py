@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 
 from npulab.interp import run_node, running
-from npulab.interp.kernel import KERNELS
-from npulab.ir import Array, ExecutionError, LimitError, Node, Value
-from npulab.ir.marks import NO_TASK
+from npulab.interp.backend.kernel import KERNELS
+from npulab.ir import Array, Node, Value
+from npulab.ir.core.marks import NO_TASK
 from npulab.passes.rewrite import Replacement, RewritePass, Rewriter
+from npulab.support.errors import ExecutionError, LimitError
 
 # The first marks a weight as quantized, the second is a copy that a memory plan needs, and the third may never end.
 _KEPT = ("DequantizeLinear", "TensorMove", "Loop")

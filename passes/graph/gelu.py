@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from npulab.ir import Node, Value, dtypes
+from npulab.ir import Node, Value
+from npulab.ir.core import dtypes
 from npulab.passes.graph.formulas import DEPTH, matches, node_polynomial, polynomial
 from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from npulab.ir import Node, Trait, Value, dtypes, has_trait
+from npulab.ir import Node, Trait, Value, has_trait
+from npulab.ir.core import dtypes
 from npulab.ir.ops.rules import int_list
 from npulab.passes.graph.doubtful_sizes import sizes_hold
 from npulab.passes.graph.tensor_rewrite import TensorRewrite, either_order, keeps_shape, operand, same_shape, uniform

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npulab.ir import Node, Value, dims, dtypes
+from npulab.ir import Node, Value, dims
+from npulab.ir.core import dtypes
 from npulab.passes.graph.formulas import ROUNDING, Reduction, lines_up, node_product, product, reduction, unviewed
 from npulab.passes.graph.tensor_rewrite import TensorRewrite, either_order, scalar, uniform, with_attrs
 from npulab.passes.rewrite import Replacement, Rewriter

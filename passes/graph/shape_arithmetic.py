@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from npulab.ir import Graph, Node, SymDim, Trait, Value, dtypes, has_trait
+from npulab.ir import Graph, Node, SymDim, Trait, Value, has_trait
+from npulab.ir.core import dtypes
 from npulab.passes.graph.doubtful_sizes import sizes_hold
 from npulab.passes.graph.tensor_rewrite import TensorRewrite, reshape_target
 from npulab.passes.rewrite import Replacement, Rewriter

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from npulab.ir import Array, Dim, Graph, Node, Shape, Value, dtypes
+from npulab.ir import Array, Dim, Graph, Node, Shape, Value
+from npulab.ir.core import dtypes
 from npulab.passes.base import Context
 from npulab.passes.rewrite import RewritePass, Rewriter
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from npulab.ir import Graph, Node, Value
-from npulab.ir.kernel_builder import kernel_node, known_op, scalar_attrs, with_scalars
-from npulab.ir.loop_nest import BROADCAST, COMPUTE_TYPES, FUSED, SCALAR, LoopNest, Schedule, View
+from npulab.ir.loop_nest.builder import kernel_node, known_op, scalar_attrs, with_scalars
+from npulab.ir.loop_nest.nest import BROADCAST, COMPUTE_TYPES, FUSED, SCALAR, LoopNest, Schedule, View
 from npulab.passes.base import Context, Pass
 from npulab.passes.rewrite import Replacement, Rewriter, map_subgraphs, rewrite
 

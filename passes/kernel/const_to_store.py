@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from npulab.ir import Node
-from npulab.ir.loop_nest import STORE
+from npulab.ir.loop_nest.nest import STORE
 from npulab.passes.kernel.base import KernelPass, KernelRewriter
 from npulab.passes.rewrite import Replacement
 

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import TypeAlias
 
-from npulab.ir import OPS, Node, Trait, Value, dtypes
-from npulab.ir.loop_nest import ELEMENTWISE, dense_strides
+from npulab.ir import OPS, Node, Trait, Value
+from npulab.ir.core import dtypes
+from npulab.ir.loop_nest.nest import ELEMENTWISE, dense_strides
 from npulab.ir.ops.movement import slice_of
 from npulab.ir.ops.reduce import reduced_axes
 from npulab.ir.ops.rules import int_list

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from npulab.hw_model import Chip, FitError, load_chip, price_node
-from npulab.hw_model.sizes import is_view, known_values
-from npulab.ir import LEVELS, OPS, Graph, Node, Trait, Value, dtypes, has_trait, specialize
-from npulab.ir.layout import has_layout, uses_layouts
-from npulab.ir.loop_nest import LoopNest
-from npulab.ir.marks import NO_TASK
+from npulab.hw_model.allocation.sizes import is_view, known_values
+from npulab.ir import LEVELS, OPS, Graph, Node, Trait, Value, has_trait, specialize
+from npulab.ir.core import dtypes
+from npulab.ir.core.layout import has_layout, uses_layouts
+from npulab.ir.core.marks import NO_TASK
+from npulab.ir.loop_nest.nest import LoopNest
 from npulab.passes.base import Context, Pass
 from npulab.passes.device.drop_plan import without_plan
 from npulab.passes.kernel.formulas import FORMULAS

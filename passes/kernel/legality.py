@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from npulab.hw_model import Chip, load_chip
-from npulab.ir import Graph, GraphError, Node, ShapeError, Trait, has_trait, verify
-from npulab.ir.loop_nest import (
+from npulab.ir import Graph, Node, Trait, has_trait, verify
+from npulab.ir.loop_nest.nest import (
     COMPUTE_TYPES,
     FUSED,
     LOAD,
@@ -21,10 +21,11 @@ from npulab.ir.loop_nest import (
     LoopNest,
     Schedule,
 )
-from npulab.ir.ops.tile import KERNEL
-from npulab.ir.tile_verifier import verified_program
+from npulab.ir.tile_program.ops import KERNEL
+from npulab.ir.tile_program.verifier import verified_program
 from npulab.passes.base import Context, Pass
 from npulab.passes.tile.builder import chip_record
+from npulab.support.errors import GraphError, ShapeError
 
 # The dtypes that the 910B's reductions take. No such list is known for other chips.
 _DTYPES_OF_910B = {

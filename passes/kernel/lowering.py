@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from npulab.ir import Node, TensorType, Value
-from npulab.ir.kernel_builder import KernelBuilder
-from npulab.ir.layout import plain_node
-from npulab.ir.limits import MAX_RANK
-from npulab.ir.loop_nest import BROADCAST, FUSED, LOAD, REDUCTIONS, SCALAR, STORE, View, dense_strides
+from npulab.ir.core.layout import plain_node
+from npulab.ir.core.limits import MAX_RANK
+from npulab.ir.loop_nest.builder import KernelBuilder
+from npulab.ir.loop_nest.nest import BROADCAST, FUSED, LOAD, REDUCTIONS, SCALAR, STORE, View, dense_strides
 from npulab.passes.kernel.formulas import sketch_of
 from npulab.passes.kernel.sketch import Loop, NoSharedLoops, Sketch, Step, current
 

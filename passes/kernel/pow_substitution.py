@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npulab.ir import Node, Value, dtypes
-from npulab.ir.loop_nest import SCALAR
+from npulab.ir import Node, Value
+from npulab.ir.core import dtypes
+from npulab.ir.loop_nest.nest import SCALAR
 from npulab.passes.kernel.base import KernelPass, KernelRewriter
 from npulab.passes.rewrite import Replacement
 

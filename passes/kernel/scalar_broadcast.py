@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from npulab.ir import Node, Trait, Value, has_trait
-from npulab.ir.loop_nest import BROADCAST, SCALAR_OPERANDS, LoopNest
-from npulab.ir.order import without_dead_nodes
+from npulab.ir.analysis.order import without_dead_nodes
+from npulab.ir.loop_nest.nest import BROADCAST, SCALAR_OPERANDS, LoopNest
 from npulab.passes.base import Context
 from npulab.passes.kernel.base import KernelPass
 

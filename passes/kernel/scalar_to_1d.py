@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from npulab.ir.loop_nest import LoopNest, Schedule
+from npulab.ir.loop_nest.nest import LoopNest, Schedule
 from npulab.passes.base import Context
 from npulab.passes.kernel.base import KernelPass
 from npulab.passes.kernel.unit_axis import with_unit_axis

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from npulab.ir import DType, Value, dtypes
-from npulab.ir.loop_nest import BROADCAST, LOAD, SCALAR, dense_strides
+from npulab.ir import DType, Value
+from npulab.ir.core import dtypes
+from npulab.ir.loop_nest.nest import BROADCAST, LOAD, SCALAR, dense_strides
 
 
 class NoSharedLoops(Exception):

@@ -4,9 +4,9 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from npulab.ir import Node, Value
-from npulab.ir.builder import Names
-from npulab.ir.inference import map_values
-from npulab.ir.loop_nest import LoopNest, Schedule, View
+from npulab.ir.analysis.inference import map_values
+from npulab.ir.build.builder import Names
+from npulab.ir.loop_nest.nest import LoopNest, Schedule, View
 
 
 def with_unit_axis(nest: LoopNest, wish: str, nodes: Collection[Node], stride: int) -> LoopNest:

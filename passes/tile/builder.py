@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from npulab.hw_model import ALIGNMENT, ChipLike, load_chip
-from npulab.ir import Emitter, Graph, GraphBuilder, InputError, Node, SymDim, TensorType, Value, dims
+from npulab.ir import Emitter, Graph, GraphBuilder, Node, SymDim, TensorType, Value, dims
 from npulab.ir import verify as verify_graph
-from npulab.ir.builder import name_outputs
-from npulab.ir.graph import NOTHING
-from npulab.ir.ops import tile
+from npulab.ir.build.builder import name_outputs
+from npulab.ir.core.graph import NOTHING
+from npulab.ir.tile_program import ops as tile
 from npulab.passes.tile.placement import place
+from npulab.support.errors import InputError
 
 _PLACEMENT = (tile.ADDRESS, tile.SLOT, tile.BUFFERS, tile.RAW, tile.RAW_OFFSET)
 

@@ -7,12 +7,13 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from npulab.hw_model import FitError
-from npulab.ir import Graph, GraphError, Node, Value, dims
-from npulab.ir.graph import fingerprint
-from npulab.ir.ops import tile
-from npulab.ir.tile_program import Loop, Raw, Step, Window, read_program, walk
+from npulab.ir import Graph, Node, Value, dims
+from npulab.ir.core.graph import fingerprint
+from npulab.ir.tile_program import ops as tile
+from npulab.ir.tile_program.program import Loop, Raw, Step, Window, read_program, walk
 from npulab.passes.base import Context, Pass
 from npulab.passes.tile.placement import place, unplaced
+from npulab.support.errors import GraphError
 
 OP_INVALID_OPERAND_COUNT = "OP_INVALID_OPERAND_COUNT"
 TENSOR_SHAPE_MISMATCH = "TENSOR_SHAPE_MISMATCH"

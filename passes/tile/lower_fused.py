@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from npulab.hw_model import KernelCost, VectorTiling
-from npulab.hw_model.describe_fused import fused_work, reduced_axes, sum_dtype
-from npulab.ir import Node, Value, dtypes
+from npulab.hw_model.workloads.fused import fused_work, reduced_axes, sum_dtype
+from npulab.ir import Node, Value
+from npulab.ir.core import dtypes
 from npulab.ir.dims import Known
-from npulab.ir.loop_nest import BROADCAST, ELEMENTWISE, LOAD, OUTPUT, REDUCTIONS, SCALAR, STORE, LoopNest
+from npulab.ir.loop_nest.nest import BROADCAST, ELEMENTWISE, LOAD, OUTPUT, REDUCTIONS, SCALAR, STORE, LoopNest
 from npulab.passes.tile.builder import TileBuilder
 from npulab.passes.tile.nest import NotTiled, extent, slot_places, tile_count, unravel
 

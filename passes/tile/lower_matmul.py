@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from npulab.hw_model import KernelCost, Matmul, MatmulTiling
-from npulab.ir import Node, Value, dims, dtypes
+from npulab.ir import Node, Value, dims
+from npulab.ir.core import dtypes
 from npulab.ir.dims import Known
-from npulab.ir.ops.tile import accumulator_dtype
+from npulab.ir.tile_program.ops import accumulator_dtype
 from npulab.passes.tile.builder import TileBuilder
 from npulab.passes.tile.nest import NotTiled, extent, slot_places, tile_count, unravel
 

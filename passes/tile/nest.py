@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from npulab.hw_model import KernelCost
-from npulab.ir import NpulabError, dims
+from npulab.ir import dims
 from npulab.ir.dims import Known
-from npulab.ir.ops import tile
+from npulab.ir.tile_program import ops as tile
+from npulab.support.errors import NpulabError
 
 
 class NotTiled(NpulabError):

@@ -9,9 +9,9 @@ from typing import Any
 
 from npulab.hw_model import FitError
 from npulab.ir import Graph, Value
-from npulab.ir.inference import map_values
-from npulab.ir.ops import tile
-from npulab.ir.tile_program import Loop, Program, Raw, Target, read_program
+from npulab.ir.analysis.inference import map_values
+from npulab.ir.tile_program import ops as tile
+from npulab.ir.tile_program.program import Loop, Program, Raw, Target, read_program
 
 
 @dataclass(eq=False)

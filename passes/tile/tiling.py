@@ -6,20 +6,22 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass, replace
 
 from npulab.hw_model import Chip, Estimate, KernelCost, estimate, load_chip
-from npulab.hw_model.describe_tile import is_as_priced
-from npulab.ir import Graph, LimitError, Node, Trait, Value, dtypes, has_trait, specialize
-from npulab.ir.kernel_builder import KernelBuilder
-from npulab.ir.layout import plain_type
-from npulab.ir.loop_nest import FUSED
-from npulab.ir.ops import tile
-from npulab.ir.tile_verifier import verified_program
-from npulab.ir.tile_work import work_of
+from npulab.hw_model.workloads.tile import is_as_priced
+from npulab.ir import Graph, Node, Trait, Value, has_trait, specialize
+from npulab.ir.core import dtypes
+from npulab.ir.core.layout import plain_type
+from npulab.ir.loop_nest.builder import KernelBuilder
+from npulab.ir.loop_nest.nest import FUSED
+from npulab.ir.tile_program import ops as tile
+from npulab.ir.tile_program.verifier import verified_program
+from npulab.ir.tile_program.work import work_of
 from npulab.passes.base import Context, Pass
 from npulab.passes.rewrite import Replacement, Rewriter
 from npulab.passes.tile.builder import TileBuilder
 from npulab.passes.tile.lower_fused import lower_fused
 from npulab.passes.tile.lower_matmul import lower_matmul
 from npulab.passes.tile.nest import NotTiled
+from npulab.support.errors import LimitError
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from npulab.ir import Graph, Node, SymDim, Value, dims
-from npulab.ir.builder import Names
-from npulab.ir.ops import tile
-from npulab.ir.tile_iterations import Space
-from npulab.ir.tile_verifier import verified_program
+from npulab.ir.build.builder import Names
+from npulab.ir.tile_program import ops as tile
+from npulab.ir.tile_program.iterations import Space
+from npulab.ir.tile_program.verifier import verified_program
 from npulab.passes.base import Context, Pass
 
 

@@ -8,7 +8,7 @@ from replay import graph, replays
 
 import npulab
 from npulab.equiv import terms
-from npulab.ir.npz import load_arrays, save_arrays
+from npulab.ir.formats.npz import load_arrays, save_arrays
 from npulab.testing import assert_equivalent, assert_preserves
 
 F = "(float[3,8] x) => (float[3,8] y)"

@@ -12,8 +12,10 @@ from op_families import DATA_SIZED, FAMILIES
 from npulab import GraphBuilder
 from npulab.files import load, save
 from npulab.hw_model import MatmulTiling, estimate, estimate_op
-from npulab.ir import OPS, InputError, TensorType, Trait, marks
-from npulab.ir.kernel_builder import KernelBuilder
+from npulab.ir import OPS, TensorType, Trait
+from npulab.ir.core import marks
+from npulab.ir.loop_nest.builder import KernelBuilder
+from npulab.support.errors import InputError
 
 IMAGE, FILTERS, BYTES = floats(1, 4, 6, 6), floats(4, 4, 3, 3), integers(1, 4, 6, 6, dtype=np.int8)
 QUANTIZER = np.float32(0.5), np.int8(0)

@@ -8,7 +8,7 @@ import pytest
 
 from npulab import GraphBuilder
 from npulab.hw_model import MatmulTiling, best_tilings, cost_change, estimate, estimate_op, sweep, tiling_front
-from npulab.ir import InputError, ShapeError
+from npulab.support.errors import InputError, ShapeError
 
 SHAPES = (1000, 768), (768, 3072)
 

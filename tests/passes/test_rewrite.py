@@ -5,8 +5,9 @@ import pytest
 from rewriting import formula, parse
 
 import npulab
-from npulab.ir import Graph, GraphError, Node, TensorType, Value, verify
+from npulab.ir import Graph, Node, TensorType, Value, verify
 from npulab.passes.rewrite import rewrite
+from npulab.support.errors import GraphError
 
 
 def chain(*ops, **outputs):

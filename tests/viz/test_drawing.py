@@ -8,7 +8,7 @@ from pictures import ODD_NAMES, Page, oddly_named, panels, stack, texts
 
 import npulab
 from npulab import viz
-from npulab.ir.text import printable
+from npulab.support.text import printable
 from npulab.viz.boxes import panel
 from npulab.viz.folding import Layers
 

@@ -10,7 +10,7 @@ from pictures import ODD_NAMES, oddly_named, texts
 import npulab
 from npulab import viz
 from npulab.hw_model import Calibration, Table, estimate_op
-from npulab.ir.text import printable
+from npulab.support.text import printable
 
 OF_AN_ESTIMATE = ["plot_roofline", "plot_timeline", "plot_memory", "plot_buffers"]
 

@@ -5,7 +5,7 @@ from pictures import ODD_NAMES, Page, oddly_named
 
 import npulab
 from npulab import viz
-from npulab.ir.text import printable
+from npulab.support.text import printable
 
 
 def report(outcome, folder):

@@ -11,7 +11,8 @@ from onnx_oracle import opset_of, parse, random_feeds, round_trip
 
 import npulab
 from npulab.frontends.onnx import to_onnx
-from npulab.ir import dtypes, specialize
+from npulab.ir import specialize
+from npulab.ir.core import dtypes
 
 CHAIN = "g (float[3] x) => (float[3] y) { a = Relu(x) b = Neg(a) c = Exp(x) y = Add(b, c) }"
 FUNCTION = '<domain: "local", opset_import: ["" : 18, "local" : 1]>'

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import npulab
-from npulab.ir import ExecutionError, ShapeError
+from npulab.support.errors import ExecutionError, ShapeError
 
 
 def broadcast(shape, target, given="int64"):

@@ -12,7 +12,8 @@ from op_cases import expected_results, graph_of, onnx_node, session
 from op_families import DATA_SIZED, FAMILIES
 
 import npulab
-from npulab.ir import OPS, ShapeError, SymDim, TensorType, Value, dims
+from npulab.ir import OPS, SymDim, TensorType, Value, dims
+from npulab.support.errors import ShapeError
 
 BOUNDS = [-(2**63), -(2**31), -9, -3, -2, -1, 0, 1, 2, 3, 9, 2**31 - 1, 2**63 - 1]
 

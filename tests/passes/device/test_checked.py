@@ -8,7 +8,7 @@ from device_graphs import offset, placed
 
 import npulab
 from npulab.ir import GraphBuilder
-from npulab.ir.inference import map_values
+from npulab.ir.analysis.inference import map_values
 from npulab.passes.device import ChooseLayouts, MarkPhonyOps, PlanMemory, ZeroCopy
 
 

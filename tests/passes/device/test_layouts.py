@@ -8,8 +8,9 @@ from device_graphs import apply, assert_same_results, count, feeds_for, notes
 import npulab
 from npulab import hw_model
 from npulab.files import load, save
-from npulab.ir import GraphBuilder, NpulabError
+from npulab.ir import GraphBuilder
 from npulab.passes.device import CancelTransData, ChooseLayouts, FixShapes, PlanMemory, ZeroCopy
+from npulab.support.errors import NpulabError
 
 
 def weight(*shape):

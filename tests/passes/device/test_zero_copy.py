@@ -7,9 +7,9 @@ from device_graphs import DEVICE_PASSES, apply, assert_same_results, count, feed
 
 import npulab
 from npulab import hw_model
-from npulab.interp.memory import MemoryFault, check_plan, has_plan
-from npulab.ir import GraphBuilder, GraphError, NpulabError
-from npulab.ir.marks import NO_TASK
+from npulab.interp.memory.machine import MemoryFault, check_plan, has_plan
+from npulab.ir import GraphBuilder
+from npulab.ir.core.marks import NO_TASK
 from npulab.passes import Stage
 from npulab.passes import graph as graph_passes
 from npulab.passes.base import schedule
@@ -24,6 +24,7 @@ from npulab.passes.device import (
     ZeroCopy,
     check_legality,
 )
+from npulab.support.errors import GraphError, NpulabError
 
 SHARED = {"_no_task": True, "_output_reuse_input": True, "_reuse_input_on_dim_index": 0}
 CONCAT_MARKS = SHARED | {"_no_padding_continuous_input": True}

@@ -9,13 +9,14 @@ import real_models
 
 import npulab
 from npulab.hw_model import estimate
-from npulab.ir import GraphBuilder, ShapeError, specialize, verify
-from npulab.ir.loop_nest import FUSED, REDUCTIONS, LoopNest
-from npulab.ir.marks import NO_TASK
-from npulab.ir.unfuse import unfused
+from npulab.ir import GraphBuilder, specialize, verify
+from npulab.ir.core.marks import NO_TASK
+from npulab.ir.loop_nest.nest import FUSED, REDUCTIONS, LoopNest
+from npulab.ir.loop_nest.unfuse import unfused
 from npulab.passes import Context
 from npulab.passes.base import schedule
 from npulab.passes.kernel import ENGINES, FuseKernels, fuse, hardware_faults
+from npulab.support.errors import ShapeError
 
 
 def fused(graph, **options):

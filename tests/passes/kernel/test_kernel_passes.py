@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import npulab
-from npulab.ir.kernel_builder import KernelBuilder
-from npulab.ir.loop_nest import LoopNest, Schedule, View
+from npulab.ir.loop_nest.builder import KernelBuilder
+from npulab.ir.loop_nest.nest import LoopNest, Schedule, View
 from npulab.passes import Context, PrecheckError
 from npulab.passes.kernel import (
     BroadcastConstToStore,

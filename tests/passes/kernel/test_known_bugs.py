@@ -11,8 +11,8 @@ import pytest
 
 import npulab
 from npulab.ir import Graph, GraphBuilder
-from npulab.ir.kernel_builder import KernelBuilder
-from npulab.ir.loop_nest import LoopNest, View
+from npulab.ir.loop_nest.builder import KernelBuilder
+from npulab.ir.loop_nest.nest import LoopNest, View
 from npulab.passes import EquivalenceError, Pass, PostcheckError, RewritePass
 from npulab.passes.kernel import BroadcastConstToStore, KernelPass, PowSubstitution
 

@@ -11,8 +11,8 @@ from tile_graphs import SMALL, Becomes, body_of, edited, load, move, ops, produc
 
 import npulab
 from npulab.ir import dims
-from npulab.ir.inference import map_values
-from npulab.ir.marks import OFFSET
+from npulab.ir.analysis.inference import map_values
+from npulab.ir.core.marks import OFFSET
 from npulab.passes import Context, EquivalenceError, Pass, PostcheckError
 from npulab.passes.device import PlanMemory
 from npulab.passes.tile import CommonOperationEliminate, TileKernels

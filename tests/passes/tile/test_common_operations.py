@@ -8,7 +8,7 @@ from tile_graphs import SMALL, feeds_for, load, ops, product, started, store
 
 import npulab
 from npulab.hw_model import estimate
-from npulab.interp.tile_observation import observe_tiles
+from npulab.interp.tile.observation import observe_tiles
 from npulab.passes import Context, PrecheckError
 from npulab.passes.tile import CommonOperationEliminate, TileBuilder, TileKernels, TileOpError, UnrollTiles
 

@@ -8,7 +8,7 @@ import real_models
 from flax import nnx
 
 import npulab
-from npulab.interp.tile_observation import observe_tiles
+from npulab.interp.tile.observation import observe_tiles
 
 
 class Mlp(nnx.Module):

@@ -9,13 +9,13 @@ from tile_graphs import CHIP, SMALL, feeds_for
 
 import npulab
 from npulab import hw_model
-from npulab.interp.layout import to_storage
-from npulab.interp.tile_observation import observe_tiles
-from npulab.interp.tile_poison import padding_reader
+from npulab.interp.step.layout import to_storage
+from npulab.interp.tile.observation import observe_tiles
+from npulab.interp.tile.poison import padding_reader
 from npulab.ir import Value
-from npulab.ir.kernel_builder import KernelBuilder
-from npulab.ir.layout import stored_as
-from npulab.ir.tile_program import read_program
+from npulab.ir.core.layout import stored_as
+from npulab.ir.loop_nest.builder import KernelBuilder
+from npulab.ir.tile_program.program import read_program
 from npulab.passes import Context
 from npulab.passes.tile import TileKernels, UnrollTiles
 

@@ -1,0 +1,1 @@
+"""Fits a chip to measured durations."""

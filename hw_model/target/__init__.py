@@ -1,0 +1,1 @@
+"""Chips: their figures, their coefficients and their files."""

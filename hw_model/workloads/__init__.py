@@ -1,0 +1,7 @@
+"""What each op asks of the chip. Importing this package registers every file in it."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

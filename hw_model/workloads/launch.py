@@ -1,0 +1,49 @@
+"""The kernels that one node launches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from npulab.hw_model.target.chip import Chip
+from npulab.hw_model.templates.kernel_cost import KernelCost
+from npulab.hw_model.templates.work import Tiling, Work
+from npulab.ir import Node, Value
+
+
+@dataclass(frozen=True)
+class Launch:
+    # One of matmul, convolution, elementwise, reduction, normalization, pooling, transpose, movement, fused and other.
+    kind: str
+    work: Work
+    reads: Sequence[Value | None]  # the value behind each read of the work, so that L2 can be followed
+    tiling: Tiling | None = None  # where the graph has fixed it
+    caveat: str = ""  # what had to be guessed
+    part: str = ""  # the op of a helper kernel, where a node launches more than its own
+    runs: int = 1
+    cost: Callable[[Chip], KernelCost] | None = None  # for a kernel whose loop nest is not one of ours
+
+
+Describer: TypeAlias = Callable[[Node], Sequence[Launch]]
+BY_OP: dict[str, Describer] = {}
+
+
+def describes(*ops: str) -> Callable[[Describer], Describer]:
+    """Register how an op is priced, where its traits do not say."""
+
+    def register(describer: Describer) -> Describer:
+        BY_OP.update(dict.fromkeys(ops, describer))
+        return describer
+
+    return register
+
+
+def logical(value: Value) -> tuple[int, ...]:
+    """The shape that the model sees, whatever the layout."""
+    return (value.type.origin or value.type).static_shape
+
+
+def named(node: Node, names: Sequence[str], *wanted: str) -> Value | None:
+    """The first operand that is present under one of the wanted names."""
+    return next((value for name, value in zip(names, node.inputs) if name in wanted and value), None)

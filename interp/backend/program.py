@@ -1,0 +1,40 @@
+"""What is left of a graph to trace, once all that is known before it runs has been evaluated."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from npulab.interp.backend.kernel import Call, Function, Tensor, apply
+from npulab.interp.backend.xla import tracing
+from npulab.ir import Array
+
+
+class Step(NamedTuple):
+    """`function(call, *operands)` gives a tuple. It is the op's kernel, unless a faster form has replaced that."""
+
+    call: Call
+    reads: tuple[str | None, ...]
+    writes: tuple[str, ...]
+    function: Function = apply
+
+
+@dataclass(frozen=True)
+class Program:
+    steps: tuple[Step, ...]
+    known: Mapping[str, Array]
+    outputs: tuple[str, ...]
+
+    @staticmethod
+    def of(steps: Sequence[Step], known: Mapping[str, Array], outputs: Sequence[str]) -> Program:
+        """The program without the arrays that it does not read."""
+        read = [*(name for step in steps for name in step.reads if name is not None), *outputs]
+        return Program(tuple(steps), {name: known[name] for name in read if name in known}, tuple(outputs))
+
+    def __call__(self, known: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        env = {**known, **inputs}
+        with tracing():
+            for call, reads, writes, function in self.steps:
+                env.update(zip(writes, function(call, *(None if name is None else env[name] for name in reads))))
+        return [env[name] for name in self.outputs]

@@ -1,0 +1,1 @@
+"""Jit mode: the whole graph as one XLA program."""

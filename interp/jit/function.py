@@ -1,0 +1,91 @@
+"""Turns a graph into a plain JAX function."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from npulab.interp.backend.kernel import Tensor
+from npulab.interp.jit.staging import compiled_for, shaping_names
+from npulab.interp.step.nodes import require_kernels, running
+from npulab.ir import Array, Graph, Value, bind_symbols, dims, verify
+from npulab.ir.analysis.binding import require_known_inputs
+from npulab.ir.core import dtypes
+from npulab.support.errors import InputError
+
+
+class JaxFunction:
+    """A graph as a function that `jax.jit`, `jax.vmap` and `jax.grad` accept.
+
+    Call it with one array for each input, or with one mapping from names to arrays. It gives a dict of the outputs.
+    `weights=` replaces any of the arrays in `self.weights`, so that gradients can reach them.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        verify(graph)
+        require_kernels(graph)
+        self._graph = graph
+        self.__name__ = graph.name
+        # A scalar is a setting, such as an epsilon or an exponent, rather than something to train.
+        self.weights: dict[str, Array] = {
+            name: value.data
+            for name, value in graph.constants.items()
+            if value.data is not None
+            and value.dtype in dtypes.REALS
+            and value.rank
+            and name not in shaping_names(graph)
+        }
+
+    def __call__(self, *inputs: Any, weights: Mapping[str, Any] | None = None) -> dict[str, jax.Array]:
+        graph, named = self._graph, self._by_name(inputs)
+        if unknown := [name for name in weights or {} if name not in self.weights]:
+            raise InputError(f"the graph has no weight named {unknown[0]!r}")
+        with running():
+            given = {value.name: self._read(value, named[value.name]) for value in graph.inputs}
+            bind_symbols(graph, {name: array.shape for name, array in given.items()})
+            for name, weight in (weights or {}).items():
+                given[name] = self._read(graph.constants[name], weight)
+                if (shape := given[name].shape) != (wanted := self.weights[name].shape):
+                    raise InputError(f"the weight {name!r} has shape {dims.spell(wanted)}, not {dims.spell(shape)}")
+            compiled, traced = compiled_for(graph, given, wide=False)
+            return {value.name: result for value, result in zip(graph.outputs, compiled(traced))}
+
+    def _by_name(self, inputs: tuple[Any, ...]) -> Mapping[str, Any]:
+        names = [value.name for value in self._graph.inputs]
+        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+            require_known_inputs(self._graph, inputs[0])
+            if missing := [name for name in names if name not in inputs[0]]:
+                raise InputError(f"no array was given for the input {', '.join(map(repr, missing))}")
+            return inputs[0]
+        if len(inputs) != len(names):
+            raise InputError(f"the graph takes {len(names)} inputs ({', '.join(names)}), not {len(inputs)}")
+        return dict(zip(names, inputs))
+
+    def _read(self, value: Value, given: Any) -> Tensor:
+        array = given if isinstance(given, jax.Array) else np.asarray(given)
+        # Unless the user has turned on 64 bits, JAX has narrowed the argument before it gets here.
+        if not any(jnp.issubdtype(array.dtype, k) and jnp.issubdtype(value.dtype, k) for k in _KINDS) and (
+            hasattr(given, "dtype") or not np.array_equal(array.astype(value.dtype), array)
+        ):
+            raise InputError(f"{value.name!r} must be {value.dtype.name}, not {array.dtype}")
+        if value.name not in shaping_names(self._graph):
+            return jnp.asarray(array, value.dtype)
+        if isinstance(array, jax.core.Tracer):
+            raise InputError(f"input {value.name!r} decides a shape, so it cannot be traced; close over a NumPy array")
+        return np.asarray(array, value.dtype)
+
+    def __repr__(self) -> str:
+        takes, gives = (", ".join(value.name for value in side) for side in (self._graph.inputs, self._graph.outputs))
+        return f"<JAX function {self.__name__}({takes}) -> {gives}, with {len(self.weights)} weights>"
+
+
+_KINDS = jnp.floating, jnp.integer, jnp.bool_
+
+
+def to_jax(graph: Graph) -> JaxFunction:
+    """The graph as a plain JAX function, on whichever device JAX has. 64-bit types stay 64 bits inside."""
+    return JaxFunction(graph)

@@ -1,0 +1,160 @@
+"""Jit mode: the whole graph as one XLA program."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from npulab.interp.backend.kernel import KERNELS, Tensor, apply, static_positions
+from npulab.interp.backend.program import Program, Step
+from npulab.interp.jit.channels_last import with_channels_last
+from npulab.interp.step.layout import without_layouts
+from npulab.interp.step.nodes import call_for, read_constant, run_node, running, widen
+from npulab.ir import Array, Graph, Trait, has_trait
+from npulab.ir.core import dtypes
+from npulab.support.errors import ExecutionError, UnsupportedError
+
+_PROGRAMS_A_GRAPH = 32
+
+
+def shaping_values(graph: Graph) -> set[str]:
+    """The values whose contents decide a shape somewhere."""
+    needed: set[str] = set()
+    for node in reversed(graph.nodes):
+        if not has_trait(node, Trait.SHAPE_ONLY) and any(value.name in needed for value in node.outputs):
+            needed.update(value.name for value in node.operands)
+        needed.update(value.name for index in static_positions(node) if (value := node.inputs[index]))
+    return needed
+
+
+def stage(graph: Graph, inputs: Mapping[str, Any], wide: bool) -> Program:
+    """Evaluate what depends only on constants, on shapes, and on the inputs that are NumPy arrays."""
+    graph = without_layouts(graph)
+    env = {name: read_constant(value, wide) for name, value in graph.constants.items()} | dict(inputs)
+    steps = []
+    for node in graph.nodes:
+        operands = [None if value is None else env[value.name] for value in node.inputs]
+        results: Sequence[Any]
+        if has_trait(node, Trait.SHAPE_ONLY) or all(each is None or isinstance(each, np.ndarray) for each in operands):
+            results = run_node(node, operands, wide)
+        else:
+            settled = all(isinstance(operands[index], np.ndarray) for index in static_positions(node))
+            call = call_for(node, operands, wide) if settled else None
+            if call is None or not (has_trait(node, Trait.MOVEMENT) or all(each.is_static for each in call.results)):
+                raise UnsupportedError(f"{node!r} in jit mode, since its result's shape depends on the data")
+            if any(dtypes.BITS[value.dtype] == 6 for value in (*node.operands, *node.outputs)):
+                raise UnsupportedError("float6 in jit mode, since XLA has no such type")
+            reads = [None if index in call.statics else value and value.name for index, value in enumerate(node.inputs)]
+            steps.append(Step(call, tuple(reads), tuple(value.name for value in node.outputs)))
+            if all(each.is_static for each in call.results):
+                results = [jax.ShapeDtypeStruct(each.static_shape, each.dtype) for each in call.results]
+            else:
+                results = jax.eval_shape(partial(apply, call), *operands)
+        env.update((value.name, result) for value, result in zip(node.outputs, results))
+    known = {name: array for name, array in env.items() if isinstance(array, np.ndarray)}
+    return with_channels_last(Program.of(steps, known, [value.name for value in graph.outputs]))
+
+
+class Compiled:
+    """A program for one set of input shapes. Call it inside `running()`, on arrays or tracers."""
+
+    def __init__(self, program: Program, weights: Mapping[str, Tensor]) -> None:
+        self.weights = weights
+        # Weights are arguments, so that XLA neither copies them into the program nor tries to fold them. Scalars go
+        # in, since an exponent of 2 or a factor of 1 makes for simpler code.
+        scalars = {name: array for name, array in program.known.items() if name not in weights}
+        self.guarded = [step for step in program.steps if KERNELS[step.call.op].guard]
+        self.seen = Program.of(self.guarded, program.known, ()).known
+        program = replace(program, known={})
+        self.function = jax.jit(lambda known, inputs: program(jax.tree.map(jnp.asarray, scalars) | known, inputs))
+
+    def __call__(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        results: list[Tensor] = self.function(self.weights, inputs)
+        return results
+
+    def guard(self, inputs: Mapping[str, Array]) -> None:
+        """Reject what can be seen without running anything, such as a token past the end of its table."""
+        seen = {**self.seen, **inputs}
+        for call, reads, writes, _ in self.guarded:
+            if (check := KERNELS[call.op].guard) and all(name is None or name in seen for name in reads):
+                try:
+                    check(
+                        call, *(call.statics.get(at) if name is None else seen[name] for at, name in enumerate(reads))
+                    )
+                except ExecutionError as error:
+                    raise ExecutionError(f"the {call.op} node that gives {writes[0]!r}: {error}") from None
+
+
+class _Programs:
+    """All that was compiled for one graph. It holds no reference to the graph, which may then be freed."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.shaping = shaping_values(graph)
+        self.compiled: dict[object, Compiled] = {}
+        self.varying = {value.name for value in graph.inputs}
+        for node in graph.nodes:
+            if any(value.name in self.varying for value in node.operands):
+                self.varying.update(value.name for value in node.outputs)
+        self.fixed = graph.values.keys() - self.varying
+        # Programs for different shapes share their weights on the device.
+        self.placed: dict[tuple[str, bool], Tensor] = {}
+
+    def place(self, name: str, array: Array, wide: bool) -> Tensor:
+        if (name, wide) in self.placed:
+            return self.placed[name, wide]
+        if not array.flags.c_contiguous or array.ctypes.data % 64:
+            array = dtypes.frozen_copy(array)
+        with jax.core.eval_context():
+            placed = jax.device_put(array)
+        if name.partition("\0")[0] in self.fixed:
+            self.placed[name, wide] = placed
+        return placed
+
+
+_PROGRAMS: WeakKeyDictionary[Graph, _Programs] = WeakKeyDictionary()
+
+
+def _programs(graph: Graph) -> _Programs:
+    if graph not in _PROGRAMS:
+        _PROGRAMS[graph] = _Programs(graph)
+    return _PROGRAMS[graph]
+
+
+def shaping_names(graph: Graph) -> Collection[str]:
+    """`shaping_values`, remembered. A program is compiled for each content of such an input."""
+    return _programs(graph).shaping
+
+
+def compiled_for(graph: Graph, inputs: Mapping[str, Tensor], wide: bool) -> tuple[Compiled, dict[str, Tensor]]:
+    """The program for these inputs, and those of them that it takes. An input may stand in for a constant."""
+    programs = _programs(graph)
+    shaping, compiled = programs.shaping, programs.compiled
+    traced = {name: array for name, array in inputs.items() if name not in shaping}
+    key = wide, tuple((name, array.shape, name in shaping and array.tobytes()) for name, array in inputs.items())
+    if key not in compiled:
+        if len(compiled) >= _PROGRAMS_A_GRAPH:
+            del compiled[next(iter(compiled))]
+        given = {
+            name: jax.ShapeDtypeStruct(array.shape, array.dtype) if name in traced else array.copy()
+            for name, array in inputs.items()
+        }
+        with jax.core.eval_context():
+            program = stage(graph, given, wide)
+        weights = {name: programs.place(name, array, wide) for name, array in program.known.items() if array.size > 1}
+        compiled[key] = Compiled(program, weights)
+    return compiled[key], traced
+
+
+def run_jit(graph: Graph, inputs: Mapping[str, Array], *, wide: bool = False) -> dict[str, Array]:
+    with running():
+        compiled, traced = compiled_for(graph, {name: widen(x) if wide else x for name, x in inputs.items()}, wide)
+        compiled.guard(traced)
+        results = compiled(traced)
+    return {value.name: np.asarray(result) for value, result in zip(graph.outputs, results)}

@@ -1,0 +1,34 @@
+"""Kernels of Einsum and the determinant."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import lax
+
+from npulab.interp.backend.kernel import Call, Tensor, kernel
+from npulab.ir.ops.algebra import einsum_terms
+
+
+@kernel("Einsum")
+def einsum(call: Call, *operands: Tensor) -> Tensor:
+    terms, result = einsum_terms(call["equation"])
+    return jnp.einsum(f"{','.join(terms)}->{result}", *operands)
+
+
+def _eliminate_column(column: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    matrix, product = state
+    rows = jnp.arange(len(matrix))
+    best = jnp.argmax(jnp.where(rows >= column, jnp.abs(matrix[:, column]), -1))
+    matrix = matrix[rows.at[column].set(best).at[best].set(column)]
+    pivot = matrix[column, column]
+    factors = jnp.where(rows > column, matrix[:, column] / jnp.where(pivot == 0, 1, pivot), 0)
+    return matrix - jnp.outer(factors, matrix[column]), product * jnp.where(best == column, pivot, -pivot)
+
+
+@kernel("Det")
+def determinant(call: Call, x: Tensor) -> Tensor:
+    # jnp.linalg.det calls LAPACK, which is set up only while tracing, so that program could not be cached on disk.
+    def of_one(matrix: Tensor) -> Tensor:
+        return lax.fori_loop(0, len(matrix), _eliminate_column, (matrix, jnp.ones((), x.dtype)))[1]
+
+    return jnp.vectorize(of_one, signature="(n,n)->()")(x) if x.size else jnp.ones(call.shape, x.dtype)

@@ -1,0 +1,139 @@
+"""Kernels of the ops that read an image between its pixels, or fold patches into one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from npulab.interp.backend.kernel import Call, Function, Tensor, kernel
+from npulab.interp.ops.resize import cubic_weights
+from npulab.ir import Array
+from npulab.support.errors import ExecutionError
+
+_MOST_SAMPLES_A_BIN = 2**20
+
+
+def _taps(place: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+    """The pixels on one side that each place reads, along a new last axis, and their weights."""
+    place = place[..., None]
+    if mode == "nearest":
+        return jnp.rint(place), jnp.ones_like(place)
+    pixels = jnp.floor(place) + np.array([0, 1] if mode == "linear" else [-1, 0, 1, 2], place.dtype)
+    return pixels, 1 - jnp.abs(place - pixels) if mode == "linear" else cubic_weights(place - pixels, -0.75)
+
+
+def _padded(pixel: Tensor, size: int, padding: str, aligned: bool) -> tuple[Tensor, Tensor]:
+    """The pixel that stands in for one outside the image, and whether there is any."""
+    if padding == "reflection":
+        period = max(2 * size - 2, 1) if aligned else 2 * size
+        pixel = jnp.mod(pixel, period)
+        pixel = jnp.minimum(pixel, period - pixel - (not aligned))
+    inside = (pixel >= 0) & (pixel < size) if padding == "zeros" else np.ones(pixel.shape[-1], bool)
+    return jnp.clip(pixel, 0, size - 1).astype(jnp.int32), inside
+
+
+def _terms(
+    image: Tensor, places: Sequence[Tensor], mode: str = "linear", padding: str = "zeros", aligned: bool = False
+) -> Tensor:
+    """The weighted pixels, along a new last axis, that add up to an image at the places (a tensor for each side)."""
+    index, inside, weight = np.zeros(1, np.int32), np.ones(1, bool), np.ones(1, places[0].dtype)
+
+    def crossed(join: Function, so_far: Tensor, side: Tensor) -> Tensor:
+        pairs = join(so_far[..., None], side[..., None, :])
+        return pairs.reshape(*pairs.shape[:-2], math.prod(pairs.shape[-2:]))
+
+    for place, size in zip(places, image.shape[1:]):
+        taps, weights = _taps(place, mode)
+        pixels, found = _padded(taps, size, padding, aligned)
+        index, inside = crossed(jnp.add, index * size, pixels), crossed(jnp.logical_and, inside, found)
+        weight = crossed(jnp.multiply, weight, weights)
+    rows = image.reshape(len(image), math.prod(image.shape[1:]))
+    return jnp.where(inside, jnp.take(rows, index, 1, mode="clip"), 0) * weight
+
+
+@kernel("GridSample")
+def grid_sample(call: Call, x: Tensor, grid: Tensor) -> Tensor:
+    aligned = bool(call["align_corners"])
+
+    def sample(image: Tensor, points: Tensor) -> Tensor:
+        sides = zip((points[..., axis] for axis in reversed(range(image.ndim - 1))), image.shape[1:])
+        places = [(at + 1) / 2 * (size - 1) if aligned else ((at + 1) * size - 1) / 2 for at, size in sides]
+        return _terms(image, places, call["mode"], call["padding_mode"], aligned).sum(-1)
+
+    return jax.vmap(sample)(x, grid)
+
+
+def _guard_regions(call: Call, x: Array, rois: Array, batches: Array) -> None:
+    if (outside := (batches < 0) | (batches >= len(x))).any():
+        raise ExecutionError(f"index {batches[outside][0]} is out of range for a batch of {len(x)}")
+    sides = (rois[:, 2:].astype(float) - rois[:, :2].astype(float)) * call["spatial_scale"] / call.shape[:1:-1]
+    samples = call["sampling_ratio"] ** 2 or np.maximum(sides, 1).prod(1).max(initial=0)
+    if not samples <= _MOST_SAMPLES_A_BIN:
+        raise ExecutionError(f"a region needs over {_MOST_SAMPLES_A_BIN:,} samples a bin")
+
+
+def _aligned_region(call: Call, image: Tensor, roi: Tensor) -> Tensor:
+    shifted, bins = call["coordinate_transformation_mode"] == "half_pixel", call.shape[2:]
+    start, end = roi.reshape(2, 2)[:, ::-1] * call["spatial_scale"] - (0.5 if shifted else 0)
+    size = (end - start if shifted else jnp.maximum(end - start, 1)) / jnp.array(bins, roi.dtype)
+    counts = [call["sampling_ratio"] or jnp.maximum(jnp.ceil(side), 0).astype(jnp.int32) for side in size]
+
+    def take_sample(index: Tensor, so_far: Tensor) -> Tensor:
+        places, inside = [], []
+        for axis, (step, corners) in enumerate(zip(divmod(index, counts[1]), np.indices(bins, roi.dtype))):
+            place = start[axis] + corners * size[axis] + (step.astype(roi.dtype) + 0.5) * size[axis] / counts[axis]
+            places.append(jnp.clip(place, 0, image.shape[1 + axis] - 1))
+            inside.append((place >= -1) & (place <= image.shape[1 + axis]))
+        terms = jnp.where((inside[0] & inside[1])[..., None], _terms(image, places), 0)
+        if call["mode"] == "avg":
+            return so_far + terms.sum(-1)
+        return jnp.maximum(terms.max(-1), jnp.where(index == 0, -jnp.inf, so_far))
+
+    count = counts[0] * counts[1]
+    total = lax.fori_loop(0, count, take_sample, jnp.zeros(call.shape[1:], image.dtype))
+    return total / jnp.maximum(count, 1) if call["mode"] == "avg" else total
+
+
+@kernel("RoiAlign", guard=_guard_regions)
+def roi_align(call: Call, x: Tensor, rois: Tensor, batches: Tensor) -> Tensor:
+    if 0 in call.shape:
+        return jnp.zeros(call.shape, call.dtype)
+    return lax.map(lambda item: _aligned_region(call, x[item[0]], item[1]), (batches, rois))
+
+
+def _window_places(call: Call, window: Sequence[int], counts: Sequence[int]) -> Array:
+    """For each side, the pixel under each tap of the window at each of its places: [side, tap, place]."""
+    rank = len(window)
+    gaps, strides = (np.reshape(call[name] or (1,) * rank, (rank, 1, 1)) for name in ("dilations", "strides"))
+    pads = np.reshape((call["pads"] or (0,) * rank)[:rank], (rank, 1, 1))
+    taps, places = np.indices(window).reshape(rank, -1, 1), np.indices(counts).reshape(rank, 1, -1)
+    return np.asarray(taps * gaps + places * strides - pads)
+
+
+@kernel("DeformConv")
+def deformable_conv(call: Call, x: Tensor, w: Tensor, offset: Tensor, b: Tensor = None, mask: Tensor = None) -> Tensor:
+    if 0 in call.shape:
+        return jnp.zeros(call.shape, call.dtype)
+    places = _window_places(call, w.shape[2:], call.shape[2:])
+    (rank, taps, count), parts = places.shape, len(x) * call["offset_group"]
+    moved = offset.reshape(parts, taps, rank, count).swapaxes(1, 2) + places.astype(x.dtype)
+    patches = jax.vmap(lambda image, at: _terms(image, list(at)).sum(-1))(x.reshape(parts, -1, *x.shape[2:]), moved)
+    patches = patches if mask is None else patches * mask.reshape(parts, 1, taps, count)
+    filters = w.reshape(call["group"], -1, w.shape[1] * taps)
+    result = (filters @ patches.reshape(len(x), call["group"], -1, count)).reshape(call.shape)
+    return result if b is None else result + b.reshape(-1, *[1] * rank)
+
+
+@kernel("Col2Im")
+def fold(call: Call, x: Tensor, image_shape: Array, block_shape: Array) -> Tensor:
+    rank = len(block_shape)
+    padded = image_shape + np.reshape(call["pads"] or (0,) * 2 * rank, (2, rank)).sum(0)
+    counts = (padded - np.array(call["dilations"] or 1) * (block_shape - 1) - 1) // np.array(call["strides"] or 1) + 1
+    places = _window_places(call, block_shape.tolist(), counts.tolist())
+    patches = x.reshape(*call.shape[:2], *places.shape[1:])
+    return jnp.zeros(call.shape, x.dtype).at[:, :, *places].add(patches, mode="drop", wrap_negative_indices=False)

@@ -1,0 +1,1 @@
+"""Step mode: node by node, with every op rounded to its dtype."""

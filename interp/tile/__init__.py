@@ -1,0 +1,1 @@
+"""The tile machine, which runs tiled kernels in buffers of their chip's sizes."""

@@ -1,0 +1,1 @@
+"""The two ways to build a graph by hand."""

@@ -1,0 +1,1 @@
+"""What a graph is made of: types, values, nodes, layouts and the record of an op."""

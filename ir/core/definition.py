@@ -1,0 +1,166 @@
+"""What an op is: operands, typed attributes, traits and one inference function."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Flag, auto
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from npulab.ir.core.dtypes import as_dtype
+from npulab.ir.core.graph import Attrs, Graph, Node, Value, freeze
+from npulab.ir.core.types import TensorType
+from npulab.support.errors import ShapeError
+
+Ints: TypeAlias = tuple[int, ...]
+Floats: TypeAlias = tuple[float, ...]
+Strings: TypeAlias = tuple[str, ...]
+Inference: TypeAlias = Callable[..., TensorType | Sequence[TensorType]]
+InferenceT = TypeVar("InferenceT", bound=Inference)
+
+
+class Trait(Flag):
+    NONE = 0
+    ELEMENTWISE = auto()  # each result element comes from the same place in the broadcast operands
+    COMMUTATIVE = auto()
+    VIEW = auto()  # the same bytes as input 0 under another shape
+    MOVEMENT = auto()  # copies elements and does no arithmetic
+    FILL = auto()  # makes a tensor from a few scalars
+    SHAPE_ONLY = auto()  # reads the shape of its input, never the elements
+    REDUCTION = auto()
+    NORMALIZATION = auto()  # Softmax and the norms
+    MATMUL = auto()
+    CONVOLUTION = auto()
+    POOLING = auto()
+    DISCONTINUOUS = auto()  # a tiny change of a float operand can flip the result
+    CONTROL = auto()  # runs the graphs that it holds
+
+
+def _instance_of(kind: type) -> Callable[[Any], Any]:
+    def read(item: Any) -> Any:
+        if not isinstance(item, kind):
+            raise TypeError
+        return item
+
+    return read
+
+
+def _tuple_of(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda items: tuple(map(read, items))
+
+
+# The annotations that an attribute may have, each with its reader. Any of them may end in "| None".
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "int": operator.index,
+    "float": float,
+    "str": _instance_of(str),
+    "Ints": _tuple_of(operator.index),
+    "Floats": _tuple_of(float),
+    "Strings": _tuple_of(_instance_of(str)),
+    "DType": as_dtype,
+    "Array": lambda item: freeze(np.asarray(item)),
+    "Graph": _instance_of(Graph),
+    "Any": freeze,
+}
+REQUIRED = inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class Attribute:
+    kind: str
+    default: Any
+
+
+@dataclass(frozen=True, eq=False)
+class OpDef:
+    name: str
+    infer: Inference
+    operands: Strings
+    required: int  # how many of the leading operands must be present
+    variadic: bool  # the last operand repeats
+    attributes: Mapping[str, Attribute]
+    traits: Trait
+    static: frozenset[int]  # operands whose values, not only shapes, fix the result's shape or the kernel's code
+    outputs: int | None  # how many results a node has unless it asks for more; None for all that inference gives
+    level: str  # the first level at which the op may appear
+    standard: bool  # whether ONNX has it
+
+    def read_attrs(self, given: Mapping[str, Any]) -> Attrs:
+        """Check attributes against their types, and fill in the defaults."""
+        if unknown := given.keys() - self.attributes.keys():
+            raise ShapeError(f"no attribute {min(unknown)!r}; it has {', '.join(self.attributes) or 'none'}")
+        attrs = {}
+        for name, attribute in self.attributes.items():
+            item = attribute.default if given.get(name) is None else given[name]
+            if item is REQUIRED:
+                raise ShapeError(f"the attribute {name!r} is missing")
+            try:
+                attrs[name] = None if item is None else _READERS[attribute.kind](item)
+            except (TypeError, ValueError):
+                raise ShapeError(f"the attribute {name!r} must be {attribute.kind}, not {item!r}") from None
+        return Attrs(attrs)
+
+    def result_types(self, inputs: Sequence[Value | None], attrs: Mapping[str, Any]) -> tuple[TensorType, ...]:
+        """The type of every result that the op can give."""
+        if len(inputs) > len(self.operands) and not self.variadic:
+            raise ShapeError(f"it takes at most {len(self.operands)} inputs, not {len(inputs)}")
+        for index in range(self.required):
+            if index >= len(inputs) or inputs[index] is None:
+                raise ShapeError(f"input {index} ({self.operands[index]}) is missing")
+        if self.variadic and Trait.CONTROL not in self.traits and None in inputs[len(self.operands) - 1 :]:
+            raise ShapeError(f"input {list(inputs).index(None)} is missing")
+        types = self.infer(*inputs, **attrs)
+        return (types,) if isinstance(types, TensorType) else tuple(types)
+
+
+OPS: dict[str, OpDef] = {}
+
+
+def define(
+    name: str,
+    traits: Trait = Trait.NONE,
+    *,
+    static: Sequence[str] = (),
+    outputs: int | None = 1,
+    level: str = "graph",
+    standard: bool = True,
+) -> Callable[[InferenceT], InferenceT]:
+    """Define an op by its inference function.
+
+    Positional parameters are the operands, and keyword-only ones the attributes. Their annotations are read as
+    text, so the module needs `from __future__ import annotations`.
+    """
+
+    def register(infer: InferenceT) -> InferenceT:
+        parameters = inspect.signature(infer).parameters.values()
+        operands = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
+        names = tuple(p.name for p in operands)
+        OPS[name] = OpDef(
+            name=name,
+            infer=infer,
+            operands=names,
+            required=sum(p.default is REQUIRED and p.kind is not p.VAR_POSITIONAL for p in operands),
+            variadic=any(p.kind is p.VAR_POSITIONAL for p in operands),
+            attributes={
+                p.name: Attribute(p.annotation.removesuffix(" | None"), p.default)
+                for p in parameters
+                if p.kind is p.KEYWORD_ONLY
+            },
+            traits=traits,
+            static=frozenset(map(names.index, static)),
+            outputs=outputs,
+            level=level,
+            standard=standard and level == "graph",
+        )
+        return infer
+
+    return register
+
+
+def has_trait(node: Node, traits: Trait) -> bool:
+    """Whether the node's op has any of the traits. An opaque node has none."""
+    return node.op in OPS and bool(OPS[node.op].traits._value_ & traits._value_)

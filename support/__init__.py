@@ -1,0 +1,1 @@
+"""What knows nothing of graphs: errors, safe writes, text and worker pools."""

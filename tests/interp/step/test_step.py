@@ -1,0 +1,176 @@
+"""Step mode's shared programs against NumPy, its determinism, and its cache."""
+
+import gc
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from scipy import special
+
+import npulab
+from npulab.interp import run_node, running
+from npulab.interp.backend.xla import executable
+from npulab.interp.step import nodes as step
+
+RNG = np.random.default_rng(0)
+
+
+def graph_of(op, *arrays, constants=(), **attrs):
+    b = npulab.GraphBuilder()
+    inputs = [b.input(f"x{at}", array.dtype, [None] * array.ndim) for at, array in enumerate(arrays)]
+    return b.build(y=b.op(op, *inputs, *constants, **attrs))
+
+
+def run(op, *arrays, **options):
+    return npulab.run(graph_of(op, *arrays, **options), {f"x{at}": array for at, array in enumerate(arrays)})["y"]
+
+
+def draw(*shape, dtype="float32"):
+    return (RNG.normal(size=shape) * 5).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int32"])
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ((5,), (5,)),
+        ((5,), (2, 5, 3)),
+        ((2, 4, 5), (5,)),
+        ((3, 1, 4, 5), (7, 5, 2)),
+        ((4, 5), (1, 1, 5, 2)),
+        ((2, 3, 40), (40, 6)),
+        ((3, 600), (600, 7)),
+        ((2, 0), (0, 3)),
+        ((0, 2, 3), (3, 4)),
+    ],
+)
+def test_products_of_every_form(a, b, dtype):
+    a, b = draw(*a, dtype=dtype), draw(*b, dtype=dtype)
+    np.testing.assert_allclose(run("MatMul", a, b), np.asarray(a @ b), 1e-9, strict=True)
+
+
+def test_padding_never_meets_an_infinity():
+    a = np.array([[np.inf, 1], [2, 3]], "float32")
+    np.testing.assert_array_equal(run("MatMul", a, a), [[np.inf, np.inf], [np.inf, 11]])
+
+
+@pytest.mark.parametrize("size", [1, 4095, 4096, 4097, 2**15])
+def test_arithmetic_is_as_written_at_every_size(size):
+    x, scale = draw(size, 1), draw(1, 1)
+    np.testing.assert_array_equal(run("Div", x, constants=[3.0]), x / np.float32(3))
+    np.testing.assert_array_equal(run("Gemm", x, scale, x, alpha=0.3, beta=0.7), x * scale * 0.3 + x * 0.7)
+    half = x.astype("float16")
+    np.testing.assert_array_equal(run("Mul", half, half), half * half, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 2), (70, 17, 16), (2, 300, 3), (2, 130, 130)])
+def test_reductions_ignore_their_padding(shape):
+    x = -np.abs(draw(*shape, dtype="float64"))
+    np.testing.assert_allclose(run("Softmax", x, axis=1), special.softmax(x, 1), 1e-12)
+    np.testing.assert_allclose(run("ReduceMean", x, constants=[[0, 1]], keepdims=0), x.mean((0, 1)), 1e-12)
+    np.testing.assert_array_equal(run("ReduceMax", x, constants=[[1]], keepdims=0), x.max(1))
+
+
+@pytest.mark.parametrize("rows", [6, 200])
+def test_bits_do_not_depend_on_memory_layout(rows):
+    x, w = draw(rows, 200), draw(200, 200)
+
+    def unaligned(array):
+        moved = np.empty(array.size + 1, array.dtype)[1:].reshape(array.shape)
+        moved[...] = array
+        return moved
+
+    layouts = np.asfortranarray, unaligned, lambda array: array[::-1].copy()[::-1]
+    for op, arrays in ("MatMul", [x, w]), ("Softmax", [x]), ("Tanh", [x]), ("LayerNormalization", [x, w[0]]):
+        (node,) = graph_of(op, *arrays).nodes
+        with running():
+            results = [run_node(node, list(map(layout, arrays)))[0].tobytes() for layout in (np.array, *layouts)]
+        assert len(set(results)) == 1, op
+
+
+def test_a_chain_of_large_nodes_gives_the_bits_of_each_node_alone():
+    b, x = npulab.GraphBuilder(), draw(2, 96, 200)
+    y = b.op("Div", b.op("MatMul", b.input("x", x.dtype, x.shape), draw(200, 200)), draw(200))
+    graph = b.build(b.op("Reshape", b.op("Tanh", y), b.op("Shape", y)))
+    values = {name: value.data for name, value in graph.constants.items()} | {"x": x}
+    with running():
+        for node in graph.nodes:
+            (values[node.output.name],) = run_node(node, [values[value.name] for value in node.inputs])
+    for name, array in npulab.run(graph, {"x": x}, keep=list(graph.producers)).items():
+        np.testing.assert_array_equal(array, values[name], strict=True)
+    np.testing.assert_allclose(values["div"], x @ values["const"] / values["const_1"], 1e-3, 0.1)
+
+
+def test_small_shapes_share_their_programs():
+    def work(rows, width):
+        x = draw(rows, width)
+        run("LayerNormalization", run("Softmax", run("Gemm", x, x, transA=1)), x[0])
+
+    work(2, 3)
+    before = executable.cache_info().misses
+    for rows, width in (1, 2), (7, 16), (30, 5):
+        work(rows, width)
+    assert executable.cache_info().misses == before
+
+
+def test_the_users_jax_settings_change_nothing():
+    x = draw(3, 7)
+    with jax.disable_jit(), jax.debug_nans(), jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        graph = graph_of("LayerNormalization", x, constants=[np.full(7, np.nan, "float32")])
+        assert all(np.isnan(npulab.run(graph, {"x0": x}, mode)["y"]).all() for mode in ("step", "jit"))
+
+
+def test_wide_weights_are_freed_with_their_graph():
+    gc.collect()
+    x, room = draw(3), step._WIDENED.room
+    graph = graph_of("Add", x, constants=[x])
+    npulab.run(graph, {"x0": x}, wide=True)
+    assert step._WIDENED.room == room - 2 * x.nbytes
+    del graph
+    gc.collect()
+    assert step._WIDENED.room == room
+
+
+_SCRIPT = """
+import numpy as np
+from npulab.interp import running
+from npulab.interp.backend import xla
+
+def add(_, x):
+    return (x + x,)
+
+def fresh(static):
+    xla.executable.cache_clear()
+    with running():
+        assert xla.on_xla(add, static, np.ones(3))[0].tolist() == [2, 2, 2]
+"""
+
+
+def process(cache, code, **settings):
+    environment = os.environ | {"NPULAB_CACHE": str(cache)} | settings
+    subprocess.run([sys.executable, "-c", _SCRIPT + code], env=environment, check=True)
+
+
+def test_the_cache_serves_another_process_and_survives_damage(tmp_path):
+    process(tmp_path, "fresh(1); [each.write_bytes(b'x') for each in xla.cache_folder().iterdir()]; fresh(1); fresh(2)")
+    # The second call found the first one's program under its other key.
+    assert len(list(tmp_path.iterdir())) == 3
+    process(tmp_path, "xla.jax.jit = None; fresh(2); fresh(1)")
+    # Damage that leaves an entry loadable is found too, and the entry is written again.
+    entries = {entry: entry.read_bytes().replace(b"wrapped_add", b"wrapped_bad") for entry in tmp_path.iterdir()}
+    for entry, damaged in entries.items():
+        assert damaged != entry.read_bytes()
+        entry.write_bytes(damaged)
+    process(tmp_path, "fresh(1); fresh(2)")
+    assert not any(b"wrapped_bad" in entry.read_bytes() for entry in entries)
+
+
+def test_a_program_from_the_cache_of_jax_does_not_spoil_ours(tmp_path):
+    settings = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    process(tmp_path / "first", "fresh(1)", **settings)
+    assert list((tmp_path / "jax").iterdir())
+    process(tmp_path / "second", "fresh(1)", **settings)
+    process(tmp_path / "second", "fresh(1)")
