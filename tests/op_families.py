@@ -1,6 +1,7 @@
 """Cases for every tensor op outside the convolutions and pools, by family."""
 
 import numpy as np
+import scipy.special
 from op_cases import case, flags, floats, integers, rng
 
 X = floats(2, 3, 4)
@@ -26,6 +27,7 @@ FAMILIES = {
         case("Round", np.arange(-3, 3, 0.5, np.float32)),
         case("Acosh", UNIT + 1),
         case("Expm1", X, expected=np.expm1),
+        case("Erfc", X, expected=scipy.special.erfc),
         case("Log1p", UNIT, expected=np.log1p),
         case("IsNaN", [1.0, np.nan]),
         case("IsInf", [-np.inf, 1.0, np.inf], detect_negative=0),

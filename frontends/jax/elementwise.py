@@ -24,7 +24,7 @@ _OPS = {
     "gt": "Greater", "le": "LessOrEqual", "log": "Log", "log1p": "Log1p", "logistic": "Sigmoid", "lt": "Less",
     "max": "Max", "min": "Min", "mul": "Mul", "neg": "Neg", "not": "BitwiseNot", "or": "BitwiseOr", "pow": "Pow",
     "sign": "Sign", "sin": "Sin", "sinh": "Sinh", "sqrt": "Sqrt", "sub": "Sub", "tan": "Tan", "tanh": "Tanh",
-    "xor": "BitwiseXor",
+    "xor": "BitwiseXor", "erfc": "Erfc",
 }  # fmt: skip
 _ON_BOOLEANS = {"and": "And", "eq": "Equal", "max": "Or", "min": "And", "not": "Not", "or": "Or", "xor": "Xor"}
 
@@ -188,6 +188,5 @@ elementwise("rsqrt")(lambda t, _, x: t.op("Reciprocal", t.op("Sqrt", x)))
 elementwise("cbrt")(lambda t, _, x: t.op("Mul", t.op("Sign", x), t.op("Pow", t.op("Abs", x), 1 / 3)))
 elementwise("exp2")(lambda t, _, x: t.op("Pow", t.constant(2, x.dtype), x))
 elementwise("log2")(lambda t, _, x: t.op("Div", t.op("Log", x), math.log(2)))
-elementwise("erfc")(lambda t, _, x: t.op("Sub", 1, t.op("Erf", x)))
 elementwise("is_finite")(lambda t, _, x: t.op("Less", t.op("Abs", x), math.inf))
 elementwise("one_minus_square")(lambda t, _, x: t.op("Mul", t.op("Add", 1, x), t.op("Sub", 1, x)))

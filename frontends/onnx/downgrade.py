@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
 
 from npulab.frontends.onnx.draft import Draft, known_numbers
 from npulab.frontends.onnx.schemas import NEWEST
@@ -161,6 +163,33 @@ def _log1p(node: Draft) -> None:
     rounded = node.helper("Sub", u, one)
     amends = node.helper("Where", node.helper("Equal", rounded, x), one, node.helper("Div", x, rounded))
     node.become("Where", node.helper("Equal", u, one), x, node.helper("Mul", node.helper("Log", u), amends))
+
+
+@_always("Erfc")
+def _erfc(node: Draft) -> None:
+    """As t * exp(p(t) - x*x) with t = 2 / (2 + |x|), since 1 - Erf(x) has no digits left past x = 4."""
+    declared = node.x.dtype
+    dtype = dtypes.FLOAT64 if declared == dtypes.FLOAT64 else dtypes.FLOAT32
+    x = node.x if declared == dtype else node.helper("Cast", node.x, to=dtype)
+    zero, half, two = (node.constant(role, n, dtype) for role, n in (("zero", 0), ("half", 0.5), ("two", 2)))
+    t = node.helper("Div", two, node.helper("Add", two, node.helper("Abs", x)))
+    centred = node.helper("Sub", t, half)
+    total, *others = (node.constant("coefficient", each, dtype) for each in _erfc_polynomial(3 * dtype.itemsize))
+    for coefficient in others:
+        total = node.helper("Add", node.helper("Mul", total, centred), coefficient)
+    tail = node.helper("Mul", t, node.helper("Exp", node.helper("Sub", total, node.helper("Mul", x, x))))
+    node.become("Where", node.helper("Less", x, zero), node.helper("Sub", two, tail), tail)
+    if dtype != declared:
+        node.become("Cast", node.helper("Where", *node.inputs), to=declared)
+
+
+@cache
+def _erfc_polynomial(degree: int) -> list[float]:
+    """The coefficients of p in powers of t - 1/2, the highest first."""
+    from scipy.special import erfcx
+
+    fit = Chebyshev.interpolate(lambda u: np.log(erfcx(2 / (u + 0.5) - 2) / (u + 0.5)), degree, (-0.5, 0.5))
+    return list(fit.convert(kind=Polynomial).coef[::-1])
 
 
 @_before(28, "Mod")

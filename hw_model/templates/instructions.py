@@ -32,7 +32,7 @@ _RECIPES = {
     "9 simple, special, divide": "Gelu",
     "12 simple, 3 special, 2 divide": "Mish",
     "2 simple, cast, divide": "Mod",
-    "26 simple, divide": "Erf",
+    "26 simple, divide": "Erf Erfc",
     "26 simple, 2 special": "Pow",
     "simple, reduce": "ReduceL1 ReduceL2 ReduceSumSquare",
     "2 simple, 2 reduce": "ArgMax ArgMin CumSum",

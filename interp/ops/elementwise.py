@@ -45,6 +45,7 @@ _FORMULAS: dict[str, Function] = {
     "Cosh": jnp.cosh,
     "Equal": jnp.equal,
     "Erf": lax.erf,
+    "Erfc": lax.erfc,
     "Exp": jnp.exp,
     "Expm1": jnp.expm1,
     "Floor": jnp.floor,

@@ -23,10 +23,10 @@ OUTPUT = "kernel.Output"
 
 _SAME_NAME = (
     *("Abs", "Acos", "Acosh", "Add", "And", "Asin", "Asinh", "Atan", "Atanh", "BitwiseAnd", "BitwiseNot", "BitwiseOr"),
-    *("BitwiseXor", "Cast", "Ceil", "Cos", "Cosh", "Div", "Equal", "Erf", "Exp", "Expm1", "Floor", "Gelu", "Greater"),
+    *("BitwiseXor", "Cast", "Ceil", "Cos", "Cosh", "Div", "Equal", "Erf", "Erfc", "Exp", "Expm1", "Floor", "Gelu"),
     *("GreaterOrEqual", "HardSwish", "IsInf", "IsNaN", "Less", "LessOrEqual", "Log1p", "Mish", "Mod", "Mul", "Neg"),
     *("Not", "Or", "PRelu", "Pow", "Reciprocal", "Relu", "Round", "Sigmoid", "Sign", "Sin", "Sinh", "Softplus"),
-    *("Softsign", "Sqrt", "Sub", "Tan", "Tanh", "Xor", "BitShift"),
+    *("Softsign", "Sqrt", "Sub", "Tan", "Tanh", "Xor", "BitShift", "Greater"),
     *("Celu", "Elu", "HardSigmoid", "LeakyRelu", "Selu", "Shrink", "Swish", "ThresholdedRelu"),
 )
 # Each kernel op that computes, with the tensor op whose arithmetic it has.

@@ -13,7 +13,7 @@ import numpy as np
 
 from npulab.ir import dims
 from npulab.ir.core import dtypes
-from npulab.ir.core.definition import Trait, define
+from npulab.ir.core.definition import OPS, Trait, define
 from npulab.ir.core.dtypes import BOOL, FLOATS, INTEGERS, NUMBERS, DType
 from npulab.ir.core.graph import Value
 from npulab.ir.core.types import MAX_CARRIED, TensorType
@@ -140,6 +140,7 @@ for _name in (
     *("Exp", "Expm1", "Log", "Log1p", "Reciprocal", "Sigmoid", "Softplus", "Softsign", "HardSwish", "Mish"),
 ):
     _unary(_name)
+define("Erfc", Trait.ELEMENTWISE, standard=False)(OPS["Erf"].infer)
 _unary("Sqrt", carry=_concrete(lambda x: math.sqrt(x) if x >= 0 else None))
 _unary("Floor", traits=JUMPS, carry=_concrete(lambda x: math.copysign(math.floor(x), x)))
 _unary("Ceil", traits=JUMPS, carry=_concrete(lambda x: math.copysign(math.ceil(x), x)))

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 
 from npulab.ir import Node, Value
 from npulab.ir.core import dtypes
-from npulab.passes.graph.formulas import DEPTH, matches, node_polynomial, polynomial
+from npulab.passes.graph.formulas import DEPTH, Polynomial, matches, node_polynomial, polynomial
 from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Pow")
 # For each curve, Gelu's `approximate` and the curve's argument as a polynomial in x.
-_FORMS = {
+_FORMS: dict[str, tuple[str, Polynomial]] = {
     "Erf": ("none", {(1,): math.sqrt(0.5)}),
+    "Erfc": ("none", {(1,): -math.sqrt(0.5)}),
     "Tanh": ("tanh", {(1,): math.sqrt(2 / math.pi), (3,): 0.044715 * math.sqrt(2 / math.pi)}),
 }
 
@@ -48,7 +49,9 @@ def _terms(node: Node, rw: Rewriter, depth: int) -> Iterator[Value]:
 
 def _is_gelu(node: Node, curve: Node, x: Value, rw: Rewriter) -> bool:
     argument, whole = polynomial(curve.operands[0], [x], rw), node_polynomial(node, [x, curve.output], rw)
-    # Both curves are odd, and erfc(-t) is written 1 - erf(-t).
+    if curve.op == "Erfc":
+        return matches(argument, _FORMS["Erfc"][1]) and matches(whole, {(1, 1): 0.5})
+    # The other two curves are odd.
     return any(
         matches(argument, {powers: sign * each for powers, each in _FORMS[curve.op][1].items()})
         and matches(whole, {(1, 0): 0.5, (1, 1): sign * 0.5})

@@ -2,7 +2,9 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
+import scipy.special
 from onnx_oracle import assert_agree, opset_of, parse, random_feeds, round_trip, session
 
 import npulab
@@ -148,3 +150,14 @@ def test_what_no_opset_can_express_is_named_all_at_once():
     with pytest.raises(npulab.UnsupportedError) as refusal:
         to_onnx(graph)
     assert refusal.value.missing == ("op Abs with uint4 in ONNX", "op Neg with uint4 in ONNX")
+
+
+@pytest.mark.parametrize(
+    "dtype, end, tolerance", [("float16", 2.5, 1e-3), ("float32", 9, 2e-5), ("float64", 26, 1e-12)]
+)
+def test_erfc_is_saved_with_its_tail(dtype, end, tolerance):
+    b = npulab.GraphBuilder()
+    model = to_onnx(b.build(y=b.op("Erfc", b.input("x", dtype, ("n",)))))
+    x = np.array([*np.linspace(-end, end, 999), np.inf, -np.inf, np.nan], dtype)
+    (found,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
+    np.testing.assert_allclose(found, scipy.special.erfc(x.astype("float64")), tolerance)
