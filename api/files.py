@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from npulab.ir import Graph
 from npulab.support.errors import InputError
 from npulab.support.files import PathLike
+from npulab.support.guard import expanded
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -56,6 +57,15 @@ def save(graph: Graph, path: PathLike, *, external_data: bool | None = None) -> 
     return onnx.save_binary(graph, path, external_data) if suffix == ".onnx" else onnx.save_text(graph, path)
 
 
+def require_savable(graph: Graph, path: PathLike) -> None:
+    """Refuse before long work where the weights of a graph of this size could not be written beside `path`."""
+    path, suffix = path_and_format(path, "write")
+    if suffix == ".onnx":
+        from npulab.frontends.onnx.storage import require_room
+
+        require_room(graph, path)
+
+
 def _from_proto(model: object) -> Graph:
     from onnx import ModelProto
 
@@ -67,7 +77,7 @@ def _from_proto(model: object) -> Graph:
 
 
 def path_and_format(name: PathLike, verb: str) -> tuple[Path, str]:
-    path = Path(os.path.expanduser(name))
+    path = expanded(name)
     if os.path.isdir(path):
         raise InputError(f"cannot {verb} {name}: it is a folder")
     if path.suffix.lower() not in _FORMATS:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from html import escape
-from pathlib import Path
 
 from npulab.equiv import Verdict, check
 from npulab.equiv.reducer import reduce_pair
 from npulab.frontends.onnx import save_binary
 from npulab.ir import Graph
 from npulab.ir.formats.npug import save_npug
-from npulab.support.errors import InputError, NpulabError
-from npulab.support.files import PathLike, replacing
+from npulab.support.errors import NpulabError, OutputError
+from npulab.support.files import PathLike, write_text
+from npulab.support.guard import require_folder, require_writable, writing
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,17 +43,23 @@ def reduce(before: Graph, after: Graph, verdict: Verdict | None = None) -> Reduc
     return Reduced(*reduce_pair(before, after, check(before, after) if verdict is None else verdict))
 
 
+def report_files(graphs: Iterable[str]) -> list[str]:
+    return [*(name + suffix for name in graphs for suffix in (".npug", ".onnx")), "counterexample.npz", "report.txt"]
+
+
 def save_report(folder: PathLike, graphs: Mapping[str, Graph], verdict: Verdict | None, text: str) -> None:
-    target = Path(folder).expanduser()
-    try:
+    target = require_folder(folder)
+    with writing(folder):
         target.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
+    require_writable(*(target / name for name in report_files(graphs)))
     for name, graph in graphs.items():
         save_npug(graph, target / f"{name}.npug")
-        with suppress(NpulabError):
+        try:
             save_binary(graph, target / f"{name}.onnx", None)
+        except OutputError:
+            raise
+        except NpulabError:  # ONNX cannot hold it
+            continue
     if verdict is not None and verdict.counterexample is not None:
         verdict.save_counterexample(target / "counterexample.npz")
-    with replacing(target / "report.txt") as scratch:
-        scratch.write_text(f"{text}\n", encoding="utf-8")
+    write_text(target / "report.txt", f"{text}\n")

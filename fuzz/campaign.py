@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -10,6 +10,7 @@ from numbers import Real
 from pathlib import Path
 
 from npulab.equiv.settings import Settings
+from npulab.fuzz.bug_report import report_files
 from npulab.fuzz.findings import Campaign, Finding
 from npulab.fuzz.onnx_function import OnnxFunction, onnx_pass
 from npulab.fuzz.shrinking import shrink
@@ -18,8 +19,9 @@ from npulab.hw_model import ChipLike, load_chip
 from npulab.interp.step.nodes import require_kernels
 from npulab.ir import LEVELS, Graph, Shapes, bind_symbols, verify
 from npulab.passes.pipeline import PassLike, load_object, resolve
-from npulab.support.errors import InputError
+from npulab.support.errors import InputError, OutputError
 from npulab.support.files import PathLike
+from npulab.support.guard import require_folder, require_writable
 from npulab.support.workers import ExecutorLike, Lost, run_cases
 
 _MOST_CASES = 10_000_000
@@ -58,7 +60,7 @@ def run_campaign(
         raise InputError(f"the level must be one of {', '.join(LEVELS)}, not {to!r}")
     subject, graphs = _subject(passes, onnx), _models(models, shapes or {})
     trial = Trial(subject, graphs, seed, to, load_chip(chip), shapes or {}, special_values, onnx is not None)
-    ledger = _Ledger(trial, count, None if folder is None else _writable(folder), progress)
+    ledger = _Ledger(trial, count, None if folder is None else require_folder(folder), progress)
     try:
         run_cases(trial, {case: case for case in range(count)}, ledger.enter, executor, timeout)
         for key in sorted(ledger.deaths):
@@ -94,15 +96,6 @@ def _models(models: Iterable[Graph] | Graph, shapes: Shapes) -> list[Graph]:
     return graphs
 
 
-def _writable(folder: PathLike) -> Path:
-    """Refused before the work, but made only when there is something to save."""
-    path = Path(folder).expanduser()
-    nearest = next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError(f"cannot save in {folder}: {nearest} is not a folder that can be written")
-    return path
-
-
 class _Ledger:
     """Gathers outcomes so that the order in which they come plays no part."""
 
@@ -133,7 +126,13 @@ class _Ledger:
     def keep(self, finding: Finding) -> None:
         self.findings[finding.key] = finding
         if self.folder:
-            finding.save(self.folder / finding.name)
+            folder = self.folder / finding.name
+            try:
+                require_writable(*filter(Path.exists, map(folder.joinpath, report_files(("graph", "before", "after")))))
+            except OutputError as error:  # as where a finding is replayed from its own folder
+                warnings.warn(f"{folder} stays as it is: {error}", stacklevel=1)
+            else:
+                finding.save(folder)
 
     def campaign(self) -> Campaign:
         findings = tuple(sorted(self.findings.values(), key=lambda finding: finding.cases))

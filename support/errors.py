@@ -15,6 +15,10 @@ class LimitError(InputError):
     """The input is past one of the stated limits."""
 
 
+class OutputError(InputError):
+    """A file cannot be written, or must not be."""
+
+
 class GraphError(NpulabError):
     """A graph breaks a rule of the IR."""
 

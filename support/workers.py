@@ -12,8 +12,9 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ThreadPoolExecutor, wait
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -60,37 +61,49 @@ def run_cases(
     if isinstance(executor, Executor | str):
         with _opened(executor) as opened:
             _drain(opened, partial(_call, job), left, done)
-    # A death breaks a whole pool. What went down with it runs again here, where a death takes only its own case.
+        if left:
+            warnings.warn(f"the executor lost {len(left):,} of {len(cases):,} cases; they run here", stacklevel=2)
+    # A death breaks a whole pool, and a cluster may go away. Here a death takes only its own case.
     if left:
         count = executor if isinstance(executor, int) else min(os.cpu_count() or 1, _MOST_PROCESSES_BY_DEFAULT)
         with ThreadPoolExecutor(count) as threads, _Processes(timeout) as processes:
             _drain(threads, partial(processes.call, job), left, done)
+        for key in left:
+            done(key, Lost("it could not be handed to a worker"))
 
 
 def _call(job: bytes, case: Any) -> Any:
-    return pickle.loads(job)(case)
+    """What a case raises is its result, so that any exception from a future is the executor's own."""
+    try:
+        return pickle.loads(job)(case)
+    except Exception as error:
+        return _lost_to(error)
 
 
 def _drain(
     executor: Executor, call: Callable[[Any], Any], left: dict[int, Any], done: Callable[[int, Any], None]
 ) -> None:
-    """Takes from `left` all cases but those that a worker's death may have cost."""
+    """Takes from `left` all cases but those that the executor refused, cancelled or lost."""
     waiting = iter(list(left))
     running: dict[Future[Any], int] = {}
+    # `concurrent.futures.wait` would never return for a future that a pool cancelled as it shut down.
+    ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
     try:
         while True:
-            with suppress(BrokenExecutor):
+            try:
                 for key in itertools.islice(waiting, _MOST_SUBMITTED - len(running)):
-                    running[executor.submit(call, left[key])] = key
+                    running[future := executor.submit(call, left[key])] = key
+                    future.add_done_callback(ended.put)
+            except Exception:  # each kind of executor has its own way to say that it is gone
+                waiting = iter(())
             if not running:
                 return
-            for future in sorted(wait(running, return_when=FIRST_COMPLETED).done, key=running.__getitem__):
-                key, error = running.pop(future), future.exception()
-                if isinstance(error, KeyboardInterrupt):
-                    raise error
-                if not isinstance(error, BrokenExecutor) and type(error).__name__ != "KilledWorker":  # Dask's
-                    del left[key]
-                    done(key, future.result() if error is None else _lost_to(error))
+            key = running.pop(future := ended.get())
+            if not future.cancelled() and isinstance(error := future.exception(), KeyboardInterrupt):
+                raise error
+            if not future.cancelled() and future.exception() is None:
+                del left[key]
+                done(key, future.result())
     finally:
         for future in running:
             future.cancel()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import matplotlib
@@ -32,7 +31,7 @@ class Plot(Figure):
     def save(self, path: PathLike) -> None:
         """Write a .png, .svg or .pdf file."""
         content = self.encoded(suffix_of(path, *FORMATS)[1:], 150)
-        with replacing(Path(path).expanduser()) as scratch:
+        with replacing(path) as scratch:
             scratch.write_bytes(content)
 
     def encoded(self, format: str, dpi: int) -> bytes:

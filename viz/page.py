@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 
 from npulab.support.errors import InputError
-from npulab.support.files import PathLike, replacing
+from npulab.support.files import PathLike
 from npulab.support.text import printable
 
 _STYLE = """
@@ -58,8 +58,3 @@ def suffix_of(path: PathLike, *allowed: str) -> str:
     if (suffix := Path(path).suffix.lower()) not in allowed:
         raise InputError(f"cannot write {path}: its name must end in {' or '.join(allowed)}")
     return suffix
-
-
-def write_text(path: PathLike, content: str) -> None:
-    with replacing(Path(path).expanduser()) as scratch:
-        scratch.write_text(content, encoding="utf-8")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from npulab.support.files import PathLike
+from npulab.support.files import PathLike, write_text
 from npulab.support.text import printable
-from npulab.viz.page import page, suffix_of, write_text
+from npulab.viz.page import page, suffix_of
 
 
 @dataclass(frozen=True, repr=False)

@@ -11,12 +11,12 @@ from npulab.hw_model import Estimate, Table, cost_change
 from npulab.ir import Array, Graph
 from npulab.passes import PassError, Result, Step
 from npulab.support.errors import InputError
-from npulab.support.files import PathLike
+from npulab.support.files import PathLike, write_text
 from npulab.support.text import html_table, spell_bytes
 from npulab.viz.change import draw_change
 from npulab.viz.drawing import draw
 from npulab.viz.figure import Plot
-from npulab.viz.page import fitted, page, section, suffix_of, text, wide, write_text
+from npulab.viz.page import fitted, page, section, suffix_of, text, wide
 from npulab.viz.plot_latency import plot_roofline, plot_timeline
 from npulab.viz.plot_storage import plot_buffers, plot_memory
 

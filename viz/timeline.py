@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from npulab.hw_model import Estimate, Kernel
 from npulab.hw_model.templates.kernel_cost import PIPES
 from npulab.support.errors import InputError
-from npulab.support.files import PathLike
+from npulab.support.files import PathLike, write_text
 from npulab.support.text import printable
-from npulab.viz.page import suffix_of, write_text
+from npulab.viz.page import suffix_of
 
 TRACKS = ("kernel", "launch", *PIPES)
 

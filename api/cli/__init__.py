@@ -2,13 +2,16 @@
 
 import gc
 import importlib
+import io
 import pkgutil
 import sys
+import warnings
 
 import typer
 
-from npulab.cli.options import BAD_INPUT
-from npulab.support.errors import NpulabError
+from npulab.cli.options import tell
+from npulab.cli.status import status_of
+from npulab.support.guard import one_command
 from npulab.support.text import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -18,7 +21,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 def about() -> None:
     """Run tensor graphs on JAX, check rewrites numerically, and estimate their cost on an NPU.
 
-    Exit status: 0 fine, 1 different, 2 bad call or input, 3 inconclusive.
+    Exit status: 0 fine, 1 different, 2 bad call or input, 3 inconclusive, 4 an error in npulab.
     """
 
 
@@ -29,8 +32,8 @@ for _module in pkgutil.iter_modules(__path__):
 
 def main() -> None:
     gc.set_threshold(50_000)  # JAX and a graph are many long-lived objects, which the default walks again and again
-    try:
-        app()
-    except NpulabError as error:
-        print(f"npulab: {printable(error)}", file=sys.stderr)
-        sys.exit(BAD_INPUT)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error has it
+    with one_command(), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *place, **more: tell(f"npulab: {printable(message)}")
+        sys.exit(status_of(app))

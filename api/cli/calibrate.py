@@ -1,14 +1,13 @@
 """`npulab calibrate`: fits a chip's coefficients to measured kernels."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from npulab import viz
-from npulab.cli.options import ChipOption, JsonOption, print_json, require_writable
+from npulab.cli.options import ChipOption, JsonOption, print_json
 from npulab.cli.terminal import working
-from npulab.support.errors import InputError
+from npulab.support.guard import claim
 
 _CACHE_HELP = "What L2 held: cold, warm, network (activations) or loop:N (one input and N weights, if they fit)."
 _SOURCE_HELP = "Fit only this source of the table (repeatable). The others test transfer."
@@ -30,17 +29,12 @@ def command(
     """Fit a chip's coefficients to measured kernels, and report the cross-validated error."""
     from npulab.hw_model import calibrate, save_chip
 
-    paths = [Path(path).resolve() for path in (data, output, csv, plot) if path]
-    if len(set(paths)) < len(paths):
-        raise InputError("the measurements, --output, --csv and --plot must be different files")
-    require_writable(output)
-    require_writable(csv)
+    claim(output, csv, plot)
     if plot:
         from npulab.viz.figure import FORMATS
         from npulab.viz.page import suffix_of
 
         suffix_of(plot, *FORMATS)
-        require_writable(plot)
     named = (text.partition("=") for text in source or ())
     sources = {name.strip(): state.strip() or cache for name, _, state in named}
     with working("fitting"):

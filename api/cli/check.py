@@ -6,6 +6,7 @@ import typer
 
 from npulab.cli import options
 from npulab.cli.terminal import working
+from npulab.support.guard import claim, claim_folder
 from npulab.support.text import printable
 
 
@@ -30,7 +31,11 @@ def command(
     from npulab.ir.formats.npz import load_arrays
 
     shapes, limits = options.parse_shapes(shape), options.parse_ranges(ranges)
-    options.require_writable(counterexample)
+    claim(counterexample)
+    if reduce is not None:
+        from npulab.fuzz.bug_report import report_files
+
+        claim_folder(reduce, report_files(["before", "after"]))
     graphs, samples = (load(before), load(after)), [load_arrays(path) for path in inputs or ()]
 
     from npulab.equiv import AccuracyWarning, check

@@ -1,13 +1,12 @@
 """`npulab cost`: latency and buffer use, by kernel and by op."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from npulab.cli.options import ChipOption, JsonOption, Model, ShapeOption, parse_shapes, print_json, require_writable
+from npulab.cli.options import ChipOption, JsonOption, Model, ShapeOption, parse_shapes, print_json
 from npulab.cli.terminal import working
-from npulab.support.errors import InputError
+from npulab.support.guard import claim
 
 
 def command(
@@ -29,9 +28,7 @@ def command(
     from npulab.files import load
     from npulab.hw_model import estimate, load_chip
 
-    if csv and Path(csv).resolve() in (Path(model).resolve(), Path(chip).resolve()):
-        raise InputError("--csv would overwrite the model or the chip file")
-    require_writable(csv)
+    claim(csv)
     target, shapes = load_chip(chip), parse_shapes(shape)
     with working("estimating"):
         cost = estimate(load(model), target, shapes, l2_resident or (), precision=precision)

@@ -1,5 +1,6 @@
 """`npulab fuzz`: look for graphs that a pass gets wrong."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -48,7 +49,7 @@ def command(
             names,
             count,
             seed,
-            onnx=onnx,
+            onnx=onnx and os.path.expanduser(onnx),
             models=graphs,
             folder=output,
             executor=dask or workers,
@@ -60,4 +61,6 @@ def command(
             progress=lambda so_far: show(f"{so_far.cases:,} of {count:,} cases, {len(so_far.findings)} found"),
         )
     options.print_json(campaign.to_dict()) if as_json else print(campaign)
+    if campaign.status == "different" and not {"different", "less accurate"} & campaign.counts.keys():
+        raise typer.Exit(options.BAD_INPUT)  # as `opt` ends for a pass that fails and gives nothing to compare
     raise typer.Exit(options.EXIT_STATUS[campaign.status])

@@ -1,14 +1,17 @@
 """`npulab opt`: rewrite a model, with every pass checked."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from npulab.cli import options
+from npulab.cli.status import is_our_fault
 from npulab.cli.terminal import working
 from npulab.support.errors import InputError, NpulabError
+from npulab.support.guard import claim
 from npulab.support.text import printable, text_table
 
 if TYPE_CHECKING:
@@ -53,19 +56,21 @@ def command(
     as_json: options.JsonOption = False,
 ) -> None:
     """Rewrite a model with every pass checked, and print a row for each pass."""
-    from npulab.files import load, path_and_format, save
+    from npulab.files import load, path_and_format, require_savable, save
     from npulab.ir.formats.npz import load_arrays
     from npulab.viz.page import suffix_of
 
     shapes, limits = options.parse_shapes(shape), options.parse_ranges(ranges)
-    options.require_writable(output)
-    options.require_writable(report)
+    claim(output, over=model)
+    claim(report)
     if report is not None:
         suffix_of(report, ".html")
     if output and path_and_format(output, "write")[1] != ".npug" and to in ("device", "kernel", "tile"):
         raise InputError(f"ONNX cannot hold the {to} level; save it as {Path(output).stem}.npug")
     with working("loading"):
         graph, samples = load(model), [load_arrays(path) for path in inputs or ()]
+    if output:
+        require_savable(graph, output)
     names = options.parse_passes(passes)
 
     from npulab.passes import PassError, optimize
@@ -89,15 +94,22 @@ def command(
             )
     except PassError as error:
         status = _report_failure(error, output, as_json)
-        try:
+        with _if_possible():
             _write_page(error, report)
-        except NpulabError as problem:  # the pass's failure keeps its exit status
-            options.tell(f"npulab: {printable(problem)}")
         raise typer.Exit(status) from None
     if output:
         save(result.graph, output)
     options.print_json(result.to_dict()) if as_json else print(result)
     _write_page(result, report)
+
+
+@contextmanager
+def _if_possible() -> Iterator[None]:
+    """For what is saved after a pass failed: that is the news, and keeps its exit status."""
+    try:
+        yield
+    except NpulabError as problem:
+        options.tell(f"npulab: {printable(problem)}")
 
 
 def _write_page(outcome: "Result | PassError", path: str | None) -> None:
@@ -112,6 +124,7 @@ def _write_page(outcome: "Result | PassError", path: str | None) -> None:
 def _report_failure(error: "PassError", output: str | None, as_json: bool) -> int:
     """Say what happened, and keep the last good graph beside OUT, which itself stays as it was."""
     from npulab.files import save
+    from npulab.passes.pipeline import builtin_passes
 
     verdict = error.verdict
     if as_json:
@@ -126,12 +139,14 @@ def _report_failure(error: "PassError", output: str | None, as_json: bool) -> in
     options.tell(f"npulab: {printable(error)}")
     if output and (error.steps or verdict is not None):
         out = Path(output)
-        with suppress(NpulabError):  # the pass's failure is the news, and must keep its exit status
+        with _if_possible():
             save(error.graph, kept := out.with_suffix(f".last-good{out.suffix}"))
             options.tell(f"the last good graph is in {printable(kept)}")
-            if verdict is not None and verdict.counterexample is not None:
+        if verdict is not None and verdict.counterexample is not None:
+            with _if_possible():
                 verdict.save_counterexample(shown := out.with_suffix(".counterexample.npz"))
                 options.tell(f"inputs that show the difference are in {printable(shown)}")
     if verdict is None:
-        return options.BAD_INPUT
+        is_ours = error.pass_name in builtin_passes() and is_our_fault(error.__cause__ or error)
+        return options.OWN_ERROR if is_ours else options.BAD_INPUT
     return options.INCONCLUSIVE if verdict.status == "inconclusive" else options.DIFFERENT

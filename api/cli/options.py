@@ -1,9 +1,10 @@
 """Options and exit statuses that the subcommands share."""
 
 import json
+import os
 import re
 import sys
-from pathlib import Path
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +14,7 @@ from npulab.support.errors import InputError
 DIFFERENT = 1
 BAD_INPUT = 2
 INCONCLUSIVE = 3
+OWN_ERROR = 4
 EXIT_STATUS = {"equivalent": 0, "different": DIFFERENT, "inconclusive": INCONCLUSIVE}
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="An .onnx, .onnxtxt or .npug file, or demo:NAME.")]
@@ -72,19 +74,12 @@ def parse_passes(texts: list[str] | None) -> list[str] | None:
     names = [name.strip() for listed in texts or () for name in listed.split(",") if name.strip()]
     if texts and not names:
         raise InputError("--passes names no pass; give built-in names, FILE.py:NAME, or default")
-    return names or None
-
-
-def require_writable(path: str | None) -> None:
-    """Refuse a path in a missing folder before the work, not after it."""
-    if path is not None and not (folder := Path(path).expanduser().parent).is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {folder}")
-    if path is not None and Path(path).is_dir():
-        raise InputError(f"cannot write {path}: it is a folder")
+    return list(map(os.path.expanduser, names)) or None
 
 
 def tell(message: str) -> None:
-    print(message, file=sys.stderr)
+    with suppress(OSError):  # there is nowhere left to say so, and the exit status must stay
+        print(message, file=sys.stderr)
 
 
 def print_json(result: Any) -> None:

@@ -4,9 +4,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from npulab.cli.options import JsonOption, Model, SeedOption, ShapeOption, parse_shapes, print_json, require_writable
+from npulab.cli.options import JsonOption, Model, SeedOption, ShapeOption, parse_shapes, print_json
 from npulab.cli.terminal import working
 from npulab.support.errors import InputError
+from npulab.support.guard import claim
 from npulab.support.text import text_table
 
 if TYPE_CHECKING:
@@ -32,12 +33,12 @@ def command(
     from npulab.ir import bind_symbols, input_shapes
     from npulab.ir.formats.npz import load_arrays, save_arrays
 
+    claim(output)
     graph, shapes = load(model), parse_shapes(shape)
     bind_symbols(graph, shapes)
-    require_writable(output)
-    if inputs and shapes:
+    if inputs is not None and shapes:
         raise InputError("give --inputs or --shape, not both: the arrays have their own shapes")
-    feeds = load_arrays(inputs) if inputs else None
+    feeds = None if inputs is None else load_arrays(inputs)
     fixed = None if feeds is not None else input_shapes(graph, shapes)
 
     from npulab.equiv.checker import ordinary_inputs

@@ -13,6 +13,7 @@ from npulab.cli.terminal import working
 from npulab.ir import Graph, Node, Shapes, Value, specialize
 from npulab.ir.core.printer import print_node
 from npulab.support.errors import InputError
+from npulab.support.guard import claim
 from npulab.support.text import printable
 
 _PLOTS = ("roofline", "memory", "buffers", "timeline")
@@ -37,6 +38,7 @@ def command(
 
     shapes = options.parse_shapes(shape)
     _require_sense(after, output, layer, plot, as_json)
+    claim(output)
     sizing = {} if limit is None else {"limit": limit}
     with working("loading"):
         graph, second = load(model), None if after is None else load(after)
@@ -79,7 +81,6 @@ def _require_sense(after: str | None, output: str | None, layer: str | None, plo
         raise InputError("--json prints one graph, so it takes neither --output nor a second model")
     if output is not None:
         suffix_of(output, *((".png", ".svg", ".pdf", *[".json"] * (plot == "timeline")) if plot else (".svg", ".html")))
-    options.require_writable(output)
 
 
 def _plot(graph: Graph, kind: str, output: str, chip: str, shapes: Shapes) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,11 @@ from npulab.ir import Array, DType, TensorType
 from npulab.ir.core import dtypes
 from npulab.ir.core.limits import check_tensor_bytes
 from npulab.support.errors import InputError, UnsupportedError
+from npulab.support.guard import note_read
 
 Declared = tuple[int | str | None, ...]
+# What exporters write for a size that they do not know. Two such axes need not be equal, as two of one name must.
+_UNKNOWN = re.compile(r"\W*|-\s*\d+|<?(none|null|nil|nan|n/a|unk|unknown|undefined|dyn|dynamic|any|_)>?", re.IGNORECASE)
 
 
 def read_dtype(code: int, owner: str) -> DType:
@@ -28,11 +32,11 @@ def read_dtype(code: int, owner: str) -> DType:
 
 
 def declared_shape(info: ValueInfoProto) -> Declared | None:
-    """The shape as the file has it. Exporters also write -1 and "?" for an unknown size."""
+    """The shape as the file has it. An unknown size is None."""
     if not info.type.tensor_type.HasField("shape"):
         return None
     sizes = [dim.dim_value if dim.HasField("dim_value") else dim.dim_param for dim in info.type.tensor_type.shape.dim]
-    return tuple(None if size in ("", "?") or (isinstance(size, int) and size < 0) else size for size in sizes)
+    return tuple(None if _UNKNOWN.fullmatch(str(size).strip()) else size for size in sizes)
 
 
 def require_tensor(info: ValueInfoProto) -> None:
@@ -114,7 +118,7 @@ def _read_external(tensor: TensorProto, size: int, model_path: Path | None) -> A
     if model_path is None:
         raise InputError(f"{whereabouts}; load the model by its path, so that the file can be found")
     try:
-        offset, length = int(entries.get("offset") or 0), int(entries.get("length") or size)
+        offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or size
         source = (model_path.parent / location).resolve()
         # Where the model is itself a link, as in a download cache, its data lies beside the link's target.
         folders = model_path.parent.resolve(), model_path.resolve().parent
@@ -124,6 +128,7 @@ def _read_external(tensor: TensorProto, size: int, model_path: Path | None) -> A
             raise InputError(f"{whereabouts} as {length} bytes at offset {offset}, but its type needs {size}")
         if source.stat().st_size < offset + size or not source.is_file():
             raise InputError(f"{whereabouts}, which is cut short")
+        note_read(source, by_model=model_path)
         content = dtypes.aligned_empty((size,), np.dtype("uint8"))
         with source.open("rb") as file:
             file.seek(offset)

@@ -18,7 +18,8 @@ from typing import Any, TypeAlias
 from npulab.hw_model.target.chip import BUFFERS, FIGURES, Accuracy, Chip
 from npulab.hw_model.target.coefficients import EFFECTS
 from npulab.support.errors import InputError
-from npulab.support.files import PathLike, read_text, replacing
+from npulab.support.files import PathLike, read_text, write_text
+from npulab.support.guard import expanded
 
 ChipLike: TypeAlias = Chip | PathLike
 VERSION = 1
@@ -37,15 +38,15 @@ def load_chip(chip: ChipLike = "910b2", /, **changes: Any) -> Chip:
     """
     if not isinstance(chip, Chip | str | os.PathLike):
         raise InputError(f"a chip is a name, a file or a Chip, not {type(chip).__name__}")
-    if isinstance(chip, str) and "=" in chip and not os.path.isfile(chip):
+    if isinstance(chip, str) and "=" in chip and not os.path.isfile(expanded(chip)):
         chip, *settings = re.split(r"\s*,\s*(?=[\w.-]+\s*=)", chip)
         pairs = (setting.split("=", 1) for setting in settings)
         changes = {name.strip(): text.strip() for name, text in pairs} | changes
     if not isinstance(chip, Chip):
         name = built_in_name(chip) if isinstance(chip, str) else None
-        if name is None and "=" in str(chip) and not os.path.exists(chip):
+        if name is None and "=" in str(chip) and not os.path.exists(expanded(chip)):
             raise InputError(f"name the chip before the figures that change, as in 910b2,{chip}")
-        if name is None and not os.path.exists(chip) and not Path(chip).suffix:
+        if name is None and not os.path.exists(expanded(chip)) and not Path(chip).suffix:
             raise InputError(f"no chip is named {str(chip)!r}; give a chip file or one of {', '.join(BUILT_IN)}")
         chip = _built_in(name) if name else _read(Path(chip))
     return _changed(chip, changes) if changes else chip
@@ -65,8 +66,7 @@ def save_chip(chip: ChipLike, path: PathLike) -> None:
     text += ["", "[sources]", *lines(chip.sources), "", "[coefficients]", *lines(effects)]
     for accuracy in chip.accuracy:
         text += ["", "[[accuracy]]", *lines(asdict(accuracy))]
-    with replacing(path) as scratch:
-        scratch.write_text("\n".join(text) + "\n", encoding="utf-8")
+    write_text(path, "\n".join(text) + "\n")
 
 
 def _digest(numbers: Mapping[str, Any]) -> str:

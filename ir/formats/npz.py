@@ -13,6 +13,7 @@ from npulab.ir.core.dtypes import Array
 from npulab.ir.core.limits import check_tensor_bytes
 from npulab.support.errors import InputError
 from npulab.support.files import PathLike, replacing, require_content
+from npulab.support.guard import expanded
 
 VERSION = 1
 # The archive's comment gives the version, so that every member stays an input and `np.load` reads it as it is.
@@ -34,7 +35,7 @@ def load_arrays(path: PathLike) -> dict[str, Array]:
     require_content(path)
     arrays = {}
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(expanded(path)) as archive:
             if archive.comment.startswith(_COMMENT) and int(archive.comment.removeprefix(_COMMENT)) > VERSION:
                 raise InputError(f"{path} needs a newer npulab")
             for entry in archive.infolist():
@@ -45,6 +46,8 @@ def load_arrays(path: PathLike) -> dict[str, Array]:
                 arrays[name] = array.view(dtypes.as_dtype(fields[0])) if fields else array
     except InputError:
         raise
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError) as error:
+    except MemoryError as error:
+        raise InputError(f"out of memory while reading {path}: {error}") from None
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OverflowError, OSError, RuntimeError) as error:
         raise InputError(f"{path} is not an .npz file of plain arrays: {error}") from None
     return arrays

@@ -1,4 +1,7 @@
+import errno
 import json
+import os
+import shutil
 import subprocess
 import sys
 
@@ -6,10 +9,12 @@ import numpy as np
 import onnx
 import pytest
 import real_models
+import typer
 from replay import oracle, sketch
 
 import npulab
 from npulab.cli import main
+from npulab.passes.pipeline import builtin_passes
 
 F = "(float[N,8] x) => (float[N,8] y)"
 WRONG_PASS = """
@@ -104,6 +109,143 @@ def test_bad_input_gets_one_line_and_exit_status_2(cli, tmp_path, arguments, cau
     assert (status, out, len(err.splitlines())) == (2, "", 1)
     assert cause in err
     assert set(tmp_path.iterdir()) == files
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("run clip.onnx -i in.npz -o in.npz", "overwrite in.npz"),
+        ("run clip.onnx -i ~/in.npz -o small/../in.npz", "in.npz, an input"),
+        ("run clip.onnx -i in.npz -o hard.npz", "overwrite in.npz"),
+        ("run clip.onnx -i in.npz -o clip.onnx", "overwrite clip.onnx"),
+        ("run big.onnx -o big.onnx.data", "holds the weights"),
+        ("show clip.onnx -o link.svg", "overwrite clip.onnx"),
+        ("cost big.onnx --chip chip.toml,ub_bytes=256KiB --csv chip.toml", "overwrite chip.toml"),
+        ("calibrate times.csv --csv ~/times.csv", "overwrite times.csv"),
+        ("calibrate times.csv --chip chip.toml -o chip.toml", "overwrite chip.toml"),
+        ("calibrate times.csv -o new --csv ./new", "different files"),
+        ("opt clip.onnx -p mine.py:ClipToRelu --report pass.html", "overwrite mine.py"),
+        ("check clip.onnx relu.onnx --counterexample relu.onnx", "overwrite relu.onnx"),
+        ("check small/before.onnx relu.onnx --reduce small", "overwrite small/before.onnx"),
+        ("check clip.onnx relu.onnx --reduce small --counterexample small/report.txt", "different files"),
+        ("check clip.onnx relu.onnx --reduce in.npz/deeper", "not a folder"),
+        ("check clip.onnx relu.onnx --counterexample=", "no path"),
+        ("check clip.onnx relu.onnx --counterexample new/", "a folder"),
+        ("cost big.onnx --csv " + "a" * 300, "too long"),
+        ("cost big.onnx --csv /dev/full", "No space"),
+        ("fuzz -o " + "a" * 300, "too long"),
+    ],
+    ids=lambda text: text[:60],
+)
+def test_a_bad_output_is_refused_and_nothing_is_lost(cli, tmp_path, monkeypatch, arguments, cause):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    builder = npulab.GraphBuilder()
+    big = builder.build(builder.op("Add", builder.input("x", "float32", (512,)), np.ones(512, "float32")))
+    npulab.save(big, "big.onnx", external_data=True)
+    np.savez("in.npz", x=np.ones((1, 8), "float32"))
+    os.mkdir("small")
+    shutil.copy("clip.onnx", "small/before.onnx")
+    for name, text in {"mine.py": WRONG_PASS, "chip.toml": 'base = "910b2"', "times.csv": "op"}.items():
+        (tmp_path / name).write_text(text)
+    os.link("in.npz", "hard.npz")
+    os.symlink("clip.onnx", "link.svg")
+    os.symlink("mine.py", "pass.html")
+    before = snapshot(tmp_path)
+    status, out, err = cli(*arguments.split())
+    assert (status, out, len(err.splitlines())) == (2, "", 1) and cause in err
+    assert snapshot(tmp_path) == before
+
+
+def test_opt_may_write_over_its_own_model_and_weights(cli, monkeypatch):
+    monkeypatch.setattr("npulab.frontends.onnx.storage._LARGEST_MODEL", 100)
+    builder, weight = npulab.GraphBuilder(), np.arange(512, dtype="float32")
+    x = builder.op("Identity", builder.input("x", "float32", (512,)))
+    npulab.save(builder.build(builder.op("Add", x, weight)), "m.onnx")
+    assert cli("opt", "m.onnx", "-o", "./m.onnx", "-p", "identities", "--no-check")[0] == 0
+    assert len(onnx.load("m.onnx").graph.node) == 1
+    np.testing.assert_array_equal(oracle(onnx.load("m.onnx"), {"x": weight})[0], 2 * weight)
+
+
+def test_a_retry_from_what_a_failure_left_does_not_replace_it(cli, tmp_path):
+    (tmp_path / "mine.py").write_text(WRONG_PASS)
+    shutil.copy("clip.onnx", "out.last-good.onnx")
+    np.savez("out.counterexample.npz", x=np.full((1, 8), 7, "float32"))
+    before = snapshot(tmp_path)
+    arguments = "opt out.last-good.onnx -o out.onnx -i out.counterexample.npz -p identities,mine.py:ClipToRelu"
+    status, _, err = cli(*arguments.split())
+    assert (status, err.count("would overwrite")) == (1, 2)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        (MemoryError(), 2),
+        (RuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes.\nmore"), 2),
+        (OSError(errno.ENOSPC, "No space left on device"), 2),
+        (SystemExit(0), 2),
+        (SystemExit(1), 2),
+        (KeyError("ours"), 4),
+        (EOFError(), 4),
+        (KeyboardInterrupt(), 130),
+        (typer.Abort(), 130),
+    ],
+    ids=repr,
+)
+def test_only_a_verdict_exits_1(cli, monkeypatch, error, status):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr("npulab.files.load", fail)
+    ended, _, err = cli("check", "clip.onnx", "relu.onnx")
+    assert (ended, "Traceback" in err) == (status, status == 4)
+    assert status != 2 or len(err.splitlines()) == 1
+
+
+def test_a_crash_is_ours_in_a_built_in_pass_and_the_users_in_theirs(cli, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text("import sys\ndef crashes(graph): 1 / 0\ndef leaves(graph): sys.exit(0)")
+    for name in ("crashes", "leaves"):
+        status, _, err = cli("opt", "clip.onnx", "-p", f"mine.py:{name}")
+        assert status == 2 and "mine.py:" in err
+    monkeypatch.setattr(type(builtin_passes()["identities"]), "run", lambda *_: 1 / 0)
+    assert cli("opt", "clip.onnx", "-p", "identities")[0] == 4
+
+
+def test_a_model_nested_past_the_limit(cli, tmp_path):
+    body = "y = Neg(x)"
+    for _ in range(33):
+        body = f"y = If<then_branch = t() => (y) {{ {body} }}, else_branch = e() => (z) {{ z = Abs(x) }}>(c)"
+    (tmp_path / "deep.onnxtxt").write_text(f'<opset_import: ["":18]> g (float x, bool c) => (float y) {{ {body} }}')
+    status, _, err = cli("show", "deep.onnxtxt")
+    assert status == 2 and "limit" in err
+
+
+def in_a_process(*arguments, stdout=subprocess.PIPE, **settings):
+    command = [sys.executable, "-c", "from npulab.cli import main; main()", *arguments]
+    return subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE, env=os.environ | settings)
+
+
+@pytest.mark.parametrize("arguments", [("show", "clip.onnx"), ("--help",)])
+def test_output_that_cannot_be_written(cli, arguments):
+    with open("/dev/full", "w") as full:
+        done = in_a_process(*arguments, stdout=full)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as closed:
+        done = in_a_process(*arguments, stdout=closed)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_names_survive_any_encoding(cli):
+    builder = npulab.GraphBuilder()
+    npulab.save(builder.build(builder.op("Relu", builder.input("\u8f93", "float32", (2,)))), "m.npug")
+    done = in_a_process("show", "m.npug", PYTHONIOENCODING="cp1252")
+    assert done.returncode == 0 and rb"\u8f93" in done.stdout
 
 
 @pytest.mark.models

@@ -149,3 +149,48 @@ def test_a_model_in_memory_has_no_folder(external, monkeypatch):
 
 def test_demo_names():
     assert npulab.load("demo:mlp").nodes
+
+
+@pytest.mark.parametrize("when", ["loaded, then renamed", "renamed, then loaded", "never loaded"])
+def test_the_weights_of_another_model_stay(graph, external, when):
+    kept = external.with_name("kept.onnx" if when != "loaded, then renamed" else "m.onnx.bak")
+    if when == "loaded, then renamed":
+        npulab.load(external)
+    external.rename(kept)
+    if when == "renamed, then loaded":
+        npulab.load(kept)
+    with pytest.raises(npulab.InputError, match=f"holds the weights of .*{kept.name}"):
+        npulab.save(graph, external, external_data=True)
+    assert not external.exists()
+    kept.unlink()
+    npulab.save(graph, external, external_data=True)
+
+
+def test_no_other_file_replaces_a_loaded_models_weights(external):
+    graph = npulab.load(external)
+    (link := external.with_name("other.npug")).symlink_to("m.onnx.data")
+    with pytest.raises(npulab.InputError, match="holds the weights"):
+        npulab.save(graph, link)
+    assert npulab.load(external).digest == graph.digest
+
+
+def test_a_link_is_not_saved_apart_from_its_weights(graph, external, tmp_path):
+    (tmp_path / "m.onnx").symlink_to(external)
+    with pytest.raises(npulab.InputError, match="another folder"):
+        npulab.save(graph, tmp_path / "m.onnx", external_data=True)
+
+
+def test_a_length_of_zero_is_no_length(external):
+    model = onnx.load(external, load_external_data=False)
+    next(entry for entry in model.graph.initializer[0].external_data if entry.key == "length").value = "0"
+    external.write_bytes(model.SerializeToString())
+    feeds = {"input:0": X}
+    assert_agree(npulab.run(npulab.load(external), feeds).values(), session(external).run(None, feeds))
+
+
+@pytest.mark.parametrize("spelling", ["?", "None", "none", "-1", " -1", "*", "??", "unk", "unknown", "dynamic", " "])
+def test_two_unknown_sizes_need_not_be_equal(spelling):
+    x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [spelling] * 2) for name in "xy")
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Neg", ["x"], ["y"])], "g", [x], [y])
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)])
+    assert np.array_equal(npulab.run(npulab.load(model), {"x": X})["y"], -X)

@@ -1,10 +1,9 @@
 import multiprocessing
 import os
-import signal
 import socket
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 
@@ -31,8 +30,24 @@ def test_a_death_costs_one_case_in_local_processes():
 
 
 def test_a_death_costs_one_case_in_the_users_pool():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool, pytest.warns(match="lost"):
         assert_a_death_costs_one_case(pool)
+
+
+def test_an_executor_that_goes_away_loses_nothing():
+    release = threading.Event()
+
+    class Closing(ThreadPoolExecutor):
+        def submit(self, function, case):
+            if case == 1:  # it waits behind this until it is cancelled
+                super().submit(release.wait)
+            if case == 2:
+                self.shutdown(wait=False, cancel_futures=True)
+                release.set()
+            return super().submit(function, case)
+
+    with Closing(1) as pool, pytest.warns(UserWarning, match="the executor lost"):
+        assert results(lambda case: -case, 4, pool) == [0, -1, -2, -3]
 
 
 def test_a_case_that_hangs_is_stopped():
@@ -45,10 +60,10 @@ def test_ctrl_c_ends_the_workers():
 
     def done(key, worker):
         workers.append(worker)
-        signal.raise_signal(signal.SIGINT)
+        raise KeyboardInterrupt  # a real SIGINT is ignored where the tests run in the background
 
     with pytest.raises(KeyboardInterrupt):
-        run_cases(lambda case: time.sleep(600 * case) or os.getpid(), {0: 0, 1: 1}, done, 1)
+        run_cases(lambda case: time.sleep(60 * case) or os.getpid(), {0: 0, 1: 1}, done, 1)
     with pytest.raises(ProcessLookupError):
         os.kill(workers[0], 0)
 
