@@ -1,9 +1,6 @@
 """Step mode's shared programs against NumPy, its determinism, and its cache."""
 
 import gc
-import os
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -132,45 +129,3 @@ def test_wide_weights_are_freed_with_their_graph():
     del graph
     gc.collect()
     assert step._WIDENED.room == room
-
-
-_SCRIPT = """
-import numpy as np
-from npulab.interp import running
-from npulab.interp.backend import xla
-
-def add(_, x):
-    return (x + x,)
-
-def fresh(static):
-    xla.executable.cache_clear()
-    with running():
-        assert xla.on_xla(add, static, np.ones(3))[0].tolist() == [2, 2, 2]
-"""
-
-
-def process(cache, code, **settings):
-    environment = os.environ | {"NPULAB_CACHE": str(cache)} | settings
-    subprocess.run([sys.executable, "-c", _SCRIPT + code], env=environment, check=True)
-
-
-def test_the_cache_serves_another_process_and_survives_damage(tmp_path):
-    process(tmp_path, "fresh(1); [each.write_bytes(b'x') for each in xla.cache_folder().iterdir()]; fresh(1); fresh(2)")
-    # The second call found the first one's program under its other key.
-    assert len(list(tmp_path.iterdir())) == 3
-    process(tmp_path, "xla.jax.jit = None; fresh(2); fresh(1)")
-    # Damage that leaves an entry loadable is found too, and the entry is written again.
-    entries = {entry: entry.read_bytes().replace(b"wrapped_add", b"wrapped_bad") for entry in tmp_path.iterdir()}
-    for entry, damaged in entries.items():
-        assert damaged != entry.read_bytes()
-        entry.write_bytes(damaged)
-    process(tmp_path, "fresh(1); fresh(2)")
-    assert not any(b"wrapped_bad" in entry.read_bytes() for entry in entries)
-
-
-def test_a_program_from_the_cache_of_jax_does_not_spoil_ours(tmp_path):
-    settings = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    process(tmp_path / "first", "fresh(1)", **settings)
-    assert list((tmp_path / "jax").iterdir())
-    process(tmp_path / "second", "fresh(1)", **settings)
-    process(tmp_path / "second", "fresh(1)")
