@@ -27,13 +27,13 @@ def about() -> None:
 
 for _module in pkgutil.iter_modules(__path__):
     if _command := getattr(importlib.import_module(f"{__name__}.{_module.name}"), "command", None):
-        app.command(_module.name)(_command)
+        app.command(_module.name)(one_command()(_command))
 
 
 def main() -> None:
     gc.set_threshold(50_000)  # JAX and a graph are many long-lived objects, which the default walks again and again
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as standard error has it
-    with one_command(), warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.showwarning = lambda message, *place, **more: tell(f"npulab: {printable(message)}")
         sys.exit(status_of(app))

@@ -215,6 +215,17 @@ def test_a_crash_is_ours_in_a_built_in_pass_and_the_users_in_theirs(cli, tmp_pat
     assert cli("opt", "clip.onnx", "-p", "identities")[0] == 4
 
 
+def test_fuzz_takes_a_crash_for_no_verdict_and_keeps_the_finding_that_it_replays(cli, tmp_path):
+    (tmp_path / "mine.py").write_text("def crashes(graph): 1 / 0")
+    arguments = "-p", "mine.py:crashes", "-n", "1", "-j", "1"
+    assert cli("fuzz", "clip.onnx", *arguments)[0] == 2
+    (found,) = tmp_path.glob("findings/*/graph.onnx")
+    shutil.copy("clip.onnx", found)
+    before = snapshot(tmp_path)
+    status, _, err = cli("fuzz", found, *arguments)
+    assert status == 2 and "stays as it is" in err and snapshot(tmp_path) == before
+
+
 def test_a_model_nested_past_the_limit(cli, tmp_path):
     body = "y = Neg(x)"
     for _ in range(33):
