@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from npulab.interp.backend.kernel import Call, Function, apply, as_computed, computed_dtype
+from npulab.interp.backend.kernel import Call, Function, as_computed, computed_dtype, unguarded
 from npulab.interp.backend.xla import executable, on_xla
 from npulab.ir import Array, DType, TensorType
 from npulab.ir.core.dtypes import aligned_empty
@@ -21,7 +21,7 @@ _LEAST_WIDTH = 16
 
 
 def run_flat(call: Call, operands: Sequence[Array | None]) -> tuple[Array, ...]:
-    return (in_chunks(apply, _for_any_shape(call), list(map(as_computed, operands)), call.shape, call.dtype),)
+    return (in_chunks(unguarded, _for_any_shape(call), list(map(as_computed, operands)), call.shape, call.dtype),)
 
 
 @lru_cache(maxsize=4096)

@@ -83,8 +83,9 @@ def kernel(
       "flat"  is for elementwise ops: the operands are broadcast and cut into chunks of a few fixed sizes.
       "host"  is for data movement: it gets NumPy arrays, so it must be written over `namespace(...)`.
     A static operand always arrives as a NumPy array. Unless it is a host kernel, floats under 32 bits arrive as
-    float32; every result is rounded to its dtype afterwards. `guard(call, *arrays)` raises ExecutionError for
-    values that the op rejects. `step(call, *arrays)` replaces step mode's way, to share compiles between shapes.
+    float32; every result is rounded to its dtype afterwards. `guard(call, *operands)` calls `reject` for the
+    values that the op does not take, on arrays and tracers alike. `step(call, *arrays)` replaces step mode's way, to
+    share compiles between shapes.
     """
 
     def register(function: FunctionT) -> FunctionT:
@@ -135,6 +136,13 @@ def static_positions(node: Node) -> list[int]:
 
 
 def apply(call: Call, *operands: Tensor) -> tuple[Tensor, ...]:
+    """The kernel, and its guard where it is traced. Step mode has put arrays to the guard already."""
+    if (guard := KERNELS[call.op].guard) and namespace(*operands) is not np:
+        guard(call, *(call.statics.get(index, operand) for index, operand in enumerate(operands)))
+    return unguarded(call, *operands)
+
+
+def unguarded(call: Call, *operands: Tensor) -> tuple[Tensor, ...]:
     """The kernel itself, on arrays or tracers, with each result rounded to its dtype."""
     chosen = KERNELS[call.op]
     arguments = [call.statics.get(index, operand) for index, operand in enumerate(operands)]

@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from npulab.interp.backend.flat import LARGE, in_chunks, in_rows
-from npulab.interp.backend.kernel import Call, Function, Tensor, apply
+from npulab.interp.backend.kernel import Call, Function, Tensor, unguarded
 from npulab.interp.backend.product import product
 from npulab.interp.backend.windows import padded, patches
 from npulab.interp.backend.xla import Signature, on_xla, signature_of, tracing
@@ -222,10 +222,10 @@ class _Recipe:
 def _runner(call: Call, signature: Signature) -> Function:
     abstract = [each and jax.ShapeDtypeStruct(*each) for each in signature]
     with tracing():
-        recipe = _Recipe(jax.make_jaxpr(partial(apply, call))(*abstract))
+        recipe = _Recipe(jax.make_jaxpr(partial(unguarded, call))(*abstract))
     if len(recipe.steps) <= _MOST_PRIMITIVES and all(function for function, _, _ in recipe.steps):
         return recipe
-    return partial(on_xla, apply, call)
+    return partial(on_xla, unguarded, call)
 
 
 def run_traced(call: Call, operands: Sequence[Array | None]) -> tuple[Array, ...]:

@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from npulab.interp.backend.guards import WATCH, Watch
 from npulab.interp.backend.kernel import Call, Function, Tensor, apply
 from npulab.interp.backend.xla import tracing
 from npulab.ir import Array
+from npulab.support.errors import ExecutionError
 
 
 class Step(NamedTuple):
@@ -18,6 +20,8 @@ class Step(NamedTuple):
     reads: tuple[str | None, ...]
     writes: tuple[str, ...]
     function: Function = apply
+    # How an error names the node.
+    label: str = ""
 
 
 @dataclass(frozen=True)
@@ -32,9 +36,19 @@ class Program:
         read = [*(name for step in steps for name in step.reads if name is not None), *outputs]
         return Program(tuple(steps), {name: known[name] for name in read if name in known}, tuple(outputs))
 
-    def __call__(self, known: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> list[Tensor]:
-        env = {**known, **inputs}
-        with tracing():
-            for call, reads, writes, function in self.steps:
-                env.update(zip(writes, function(call, *(None if name is None else env[name] for name in reads))))
+    def __call__(
+        self, known: Mapping[str, Tensor], inputs: Mapping[str, Tensor], watch: Watch | None = None
+    ) -> list[Tensor]:
+        env, watch = {**known, **inputs}, watch or Watch()
+        outer, token = watch.place, WATCH.set(watch)
+        try:
+            with tracing():
+                for call, reads, writes, function, label in self.steps:
+                    watch.place = f"{outer}{label}: "
+                    env.update(zip(writes, function(call, *(None if name is None else env[name] for name in reads))))
+        except ExecutionError as error:
+            raise ExecutionError(f"{label}: {error}") from None
+        finally:
+            watch.place = outer
+            WATCH.reset(token)
         return [env[name] for name in self.outputs]

@@ -3,19 +3,66 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from npulab.interp.backend.guards import raise_fault
 from npulab.interp.backend.kernel import Tensor
-from npulab.interp.jit.staging import compiled_for, shaping_names
+from npulab.interp.jit.scoped import Scoped
+from npulab.interp.jit.staging import Compiled, compiled_for, shaping_names
 from npulab.interp.step.nodes import require_kernels, running
 from npulab.ir import Array, Graph, Value, bind_symbols, dims, verify
 from npulab.ir.analysis.binding import require_known_inputs
 from npulab.ir.core import dtypes
 from npulab.support.errors import InputError
+
+
+class _Caller:
+    """Calls one program under whatever transformations are at work, and lets no fault pass."""
+
+    def __init__(self, compiled: Compiled, inputs: Mapping[str, Tensor]) -> None:
+        function, layout = compiled.function, jax.tree.structure((compiled.weights, inputs))
+        self.weights, self.causes = compiled.weights, compiled.causes
+        self.run = Scoped(lambda *arrays: function(*jax.tree.unflatten(layout, arrays)))
+        self.spoil = Scoped(partial(_spoiled, compiled.causes))
+
+    def __call__(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        *results, fault = self.run(*jax.tree.leaves((self.weights, inputs)))
+        if not self.causes:
+            return results
+        if isinstance(fault, jax.core.Tracer):
+            return [self.spoil(result, fault)[0] for result in results]
+        raise_fault(self.causes, np.asarray(fault))
+        return results
+
+
+_CALLERS: WeakKeyDictionary[Compiled, _Caller] = WeakKeyDictionary()
+
+
+def _spoiled(causes: dict[tuple[str, str], int], result: Tensor, fault: Tensor) -> list[Tensor]:
+    """After a fault a float is NaN. Any other result has no such value, so the host is called to raise the error."""
+    failed = fault[0] != 0
+    if result.dtype in dtypes.REALS:
+        # As a factor it reaches the gradients too.
+        return [result * jnp.where(failed, np.nan, 1).astype(result.dtype)]
+
+    def report(halves: Tensor) -> Array:
+        raise_fault(causes, np.ascontiguousarray(halves).view(np.int64))
+        return np.zeros(halves.shape[:-2], bool)
+
+    def call_host() -> Tensor:
+        # A callback runs outside our scope, where JAX would narrow 64 bits.
+        halves = lax.bitcast_convert_type(fault, np.int32)
+        return jax.pure_callback(report, jax.ShapeDtypeStruct((), bool), halves, vmap_method="expand_dims")
+
+    # The result waits for the answer, so that XLA keeps the call.
+    return [jnp.where(lax.cond(failed, call_host, lambda: np.False_), jnp.zeros_like(result), result)]
 
 
 class JaxFunction:
@@ -52,7 +99,9 @@ class JaxFunction:
                 if (shape := given[name].shape) != (wanted := self.weights[name].shape):
                     raise InputError(f"the weight {name!r} has shape {dims.spell(wanted)}, not {dims.spell(shape)}")
             compiled, traced = compiled_for(graph, given, wide=False)
-            return {value.name: result for value, result in zip(graph.outputs, compiled(traced))}
+        if compiled not in _CALLERS:
+            _CALLERS[compiled] = _Caller(compiled, traced)
+        return {value.name: result for value, result in zip(graph.outputs, _CALLERS[compiled](traced))}
 
     def _by_name(self, inputs: tuple[Any, ...]) -> Mapping[str, Any]:
         names = [value.name for value in self._graph.inputs]

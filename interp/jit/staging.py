@@ -12,14 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from npulab.interp.backend.kernel import KERNELS, Tensor, apply, static_positions
+from npulab.interp.backend.guards import Watch, raise_fault
+from npulab.interp.backend.kernel import Tensor, static_positions, unguarded
 from npulab.interp.backend.program import Program, Step
 from npulab.interp.jit.channels_last import with_channels_last
 from npulab.interp.step.layout import without_layouts
 from npulab.interp.step.nodes import call_for, read_constant, run_node, running, widen
 from npulab.ir import Array, Graph, Trait, has_trait
 from npulab.ir.core import dtypes
-from npulab.support.errors import ExecutionError, UnsupportedError
+from npulab.support.errors import UnsupportedError
 
 _PROGRAMS_A_GRAPH = 32
 
@@ -52,44 +53,35 @@ def stage(graph: Graph, inputs: Mapping[str, Any], wide: bool) -> Program:
             if any(dtypes.BITS[value.dtype] == 6 for value in (*node.operands, *node.outputs)):
                 raise UnsupportedError("float6 in jit mode, since XLA has no such type")
             reads = [None if index in call.statics else value and value.name for index, value in enumerate(node.inputs)]
-            steps.append(Step(call, tuple(reads), tuple(value.name for value in node.outputs)))
+            steps.append(Step(call, tuple(reads), tuple(value.name for value in node.outputs), label=repr(node)))
             if all(each.is_static for each in call.results):
                 results = [jax.ShapeDtypeStruct(each.static_shape, each.dtype) for each in call.results]
             else:
-                results = jax.eval_shape(partial(apply, call), *operands)
+                results = jax.eval_shape(partial(unguarded, call), *operands)
         env.update((value.name, result) for value, result in zip(node.outputs, results))
     known = {name: array for name, array in env.items() if isinstance(array, np.ndarray)}
     return with_channels_last(Program.of(steps, known, [value.name for value in graph.outputs]))
 
 
 class Compiled:
-    """A program for one set of input shapes. Call it inside `running()`, on arrays or tracers."""
+    """A program for one set of input shapes. Call its function inside `running()`, on arrays or tracers."""
 
     def __init__(self, program: Program, weights: Mapping[str, Tensor]) -> None:
         self.weights = weights
+        # What the guards can report. It is empty for a program that rejects nothing, and until the first trace.
+        self.causes = causes = Watch().causes
         # Weights are arguments, so that XLA neither copies them into the program nor tries to fold them. Scalars go
-        # in, since an exponent of 2 or a factor of 1 makes for simpler code.
+        # in, since an exponent of 2 or a factor of 1 makes for simpler code, and a known index needs no guard.
         scalars = {name: array for name, array in program.known.items() if name not in weights}
-        self.guarded = [step for step in program.steps if KERNELS[step.call.op].guard]
-        self.seen = Program.of(self.guarded, program.known, ()).known
         program = replace(program, known={})
-        self.function = jax.jit(lambda known, inputs: program(jax.tree.map(jnp.asarray, scalars) | known, inputs))
 
-    def __call__(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
-        results: list[Tensor] = self.function(self.weights, inputs)
-        return results
+        def watched(known: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> list[Tensor]:
+            watch = Watch(causes)
+            fixed = {name: x if x.dtype in dtypes.INTEGERS else jnp.asarray(x) for name, x in scalars.items()}
+            return [*program(fixed | dict(known), inputs, watch), watch.fault]
 
-    def guard(self, inputs: Mapping[str, Array]) -> None:
-        """Reject what can be seen without running anything, such as a token past the end of its table."""
-        seen = {**self.seen, **inputs}
-        for call, reads, writes, _ in self.guarded:
-            if (check := KERNELS[call.op].guard) and all(name is None or name in seen for name in reads):
-                try:
-                    check(
-                        call, *(call.statics.get(at) if name is None else seen[name] for at, name in enumerate(reads))
-                    )
-                except ExecutionError as error:
-                    raise ExecutionError(f"the {call.op} node that gives {writes[0]!r}: {error}") from None
+        # It takes the weights and the inputs, and gives the outputs and then the first fault.
+        self.function = jax.jit(watched)
 
 
 class _Programs:
@@ -155,6 +147,6 @@ def compiled_for(graph: Graph, inputs: Mapping[str, Tensor], wide: bool) -> tupl
 def run_jit(graph: Graph, inputs: Mapping[str, Array], *, wide: bool = False) -> dict[str, Array]:
     with running():
         compiled, traced = compiled_for(graph, {name: widen(x) if wide else x for name, x in inputs.items()}, wide)
-        compiled.guard(traced)
-        results = compiled(traced)
+        *results, fault = compiled.function(compiled.weights, traced)
+    raise_fault(compiled.causes, np.asarray(fault))
     return {value.name: np.asarray(result) for value, result in zip(graph.outputs, results)}

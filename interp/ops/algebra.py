@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -25,10 +26,22 @@ def _eliminate_column(column: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Ten
     return matrix - jnp.outer(factors, matrix[column]), product * jnp.where(best == column, pivot, -pivot)
 
 
+@jax.custom_jvp
+def _determinant(matrix: Tensor) -> Tensor:
+    # jnp.linalg.det calls LAPACK, which is set up only while tracing, so that program could not be cached on disk.
+    return lax.fori_loop(0, len(matrix), _eliminate_column, (matrix, jnp.ones((), matrix.dtype)))[1]
+
+
+def _cofactors(matrix: Tensor) -> Tensor:
+    """The determinant's gradient. That of the elimination, like that of an inverse, fails for a singular matrix."""
+    left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
+    others = jnp.where(jnp.eye(len(matrix), dtype=bool), 1, values).prod(1)
+    return jnp.sign(_determinant(left @ right)) * (left * others) @ right
+
+
+_determinant.defjvps(lambda tangent, _, matrix: jnp.sum(_cofactors(matrix) * tangent))
+
+
 @kernel("Det")
 def determinant(call: Call, x: Tensor) -> Tensor:
-    # jnp.linalg.det calls LAPACK, which is set up only while tracing, so that program could not be cached on disk.
-    def of_one(matrix: Tensor) -> Tensor:
-        return lax.fori_loop(0, len(matrix), _eliminate_column, (matrix, jnp.ones((), x.dtype)))[1]
-
-    return jnp.vectorize(of_one, signature="(n,n)->()")(x) if x.size else jnp.ones(call.shape, x.dtype)
+    return jnp.vectorize(_determinant, signature="(n,n)->()")(x) if x.size else jnp.ones(call.shape, x.dtype)

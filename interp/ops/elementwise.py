@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from npulab.interp.backend.flat import in_chunks, run_flat
+from npulab.interp.backend.guards import reject
 from npulab.interp.backend.kernel import Call, Function, Tensor, as_computed, kernel, namespace
 from npulab.interp.ops.cast import converted
 from npulab.ir import Array, DType
 from npulab.ir.core import dtypes
-from npulab.support.errors import ExecutionError
 
 
 def _softplus(x: Tensor) -> Tensor:
@@ -88,9 +89,9 @@ def formula(call: Call, *operands: Tensor) -> Tensor:
     return _FORMULAS[call.op](*operands)
 
 
-def _refuse_zero_divisor(call: Call, a: Array, b: Array) -> None:
-    if b.dtype in dtypes.INTEGERS and not b.all():
-        raise ExecutionError("integer division by zero")
+def _refuse_zero_divisor(call: Call, a: Tensor, b: Tensor) -> None:
+    if b.dtype in dtypes.INTEGERS:
+        reject(b == 0, "integer division by zero")
 
 
 @kernel("Div", runs="flat", guard=_refuse_zero_divisor)
@@ -116,11 +117,26 @@ def _power_step(call: Call, x: Array, exponent: Array) -> Tensor:
     return run_flat(call, [x, exponent])
 
 
+@jax.custom_jvp
+def _real_power(x: Tensor, exponent: Tensor) -> Tensor:
+    # Squares are by far the commonest power, and a product is correctly rounded where pow need not be.
+    return jnp.where(exponent == 2, x * x, jnp.power(x, exponent))
+
+
+def _power_tangent(primals: tuple[Tensor, Tensor], tangents: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """A product has no slope in the exponent. That slope is NaN for a negative base, so it counts only if asked for."""
+    (x, exponent), result = primals, _real_power(*primals)
+    slopes = exponent * jnp.power(x, jnp.where(exponent == 0, 1, exponent - 1)), result * jnp.log(x + (x == 0))
+    return result, sum(slope * each for slope, each in zip(slopes, tangents) if not isinstance(each, SymbolicZero))
+
+
+_real_power.defjvp(_power_tangent, symbolic_zeros=True)
+
+
 @kernel("Pow", runs="flat", step=_power_step)
 def power(call: Call, x: Tensor, exponent: Tensor) -> Tensor:
     if x.dtype in dtypes.FLOATS:
-        # Squares are by far the commonest power, and a product is correctly rounded where pow need not be.
-        return jnp.where(exponent == 2, x * x, jnp.power(x, exponent.astype(x.dtype)))
+        return _real_power(x, exponent.astype(x.dtype))
     if exponent.dtype in dtypes.FLOATS:
         return converted(jnp.power(x.astype(jnp.float64), exponent.astype(jnp.float64)), x.dtype)
     # A negative power truncates to 0, except that of 1 and -1, where only its parity counts.

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from npulab.interp.backend.kernel import Call, Tensor, apply, as_dtype, computed_dtype, kernel, namespace
+from npulab.interp.backend.guards import reject
+from npulab.interp.backend.kernel import Call, Tensor, as_dtype, computed_dtype, kernel, namespace, unguarded
 from npulab.interp.backend.xla import on_xla
 from npulab.interp.ops.movement import require_in_range
 from npulab.ir import Array
 from npulab.ir.core import dtypes
-from npulab.support.errors import ExecutionError
 
 Places = tuple[Tensor, ...]
 
@@ -53,20 +54,36 @@ def _written(x: Tensor, places: Places, updates: Tensor, reduction: str = "none"
         return totals // counts if x.dtype in dtypes.INTEGERS else totals / counts
     if x.dtype == dtypes.BOOL:
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
-    return getattr(x.at[places], "multiply" if reduction == "mul" else reduction)(updates)
+    return _multiplied(x, places, updates) if reduction == "mul" else getattr(x.at[places], reduction)(updates)
 
 
-def _guard_along(call: Call, x: Array, indices: Array, *_: Array) -> None:
+@jax.custom_jvp
+def _multiplied(x: Tensor, places: Places, updates: Tensor) -> Tensor:
+    return x.at[places].multiply(updates)
+
+
+@_multiplied.defjvp
+def _product_tangent(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    """JAX has no rule for places that repeat. Each factor's slope is the product of the others."""
+    x, places, updates = primals
+    is_zero = updates == 0
+    factors, zeros = jnp.where(is_zero, 1, updates), jnp.zeros(x.shape, int).at[places].add(is_zero.astype(int))
+    slopes = jnp.where(zeros[places] == is_zero, _multiplied(x, places, factors)[places] / factors, 0)
+    by_x = _multiplied(jnp.ones_like(x), places, updates) * tangents[0]
+    return _multiplied(*primals), by_x.at[places].add(slopes * tangents[2])
+
+
+def _guard_along(call: Call, x: Tensor, indices: Tensor, *_: Tensor) -> None:
     require_in_range(indices, x.shape[call["axis"]])
 
 
-def _guard_tuples(call: Call, x: Array, indices: Array, *_: Array) -> None:
+def _guard_tuples(call: Call, x: Tensor, indices: Tensor, *_: Tensor) -> None:
     for column, size in zip(_tuples(indices), x.shape[call.attrs.get("batch_dims", 0) :]):
         require_in_range(column, size)
 
 
 def _scatter_step(call: Call, *arrays: Array) -> Any:
-    return apply(call, *arrays) if call["reduction"] == "none" else on_xla(apply, call, *arrays)
+    return unguarded(call, *arrays) if call["reduction"] == "none" else on_xla(unguarded, call, *arrays)
 
 
 @kernel("GatherElements", runs="host", guard=_guard_along)
@@ -89,10 +106,10 @@ def scatter_nd(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -> Tenso
     return _written(x, _tuples(indices), updates, call["reduction"])
 
 
-def _guard_cache(call: Call, cache: Array, update: Array, starts: Array | None = None) -> None:
+def _guard_cache(call: Call, cache: Tensor, update: Tensor, starts: Tensor = None) -> None:
     room = cache.shape[call["axis"]] - update.shape[call["axis"]]
-    if room < 0 or (starts is not None and ((starts < 0) | ((starts > room) & (call["mode"] == "linear"))).any()):
-        raise ExecutionError("the update does not fit in the cache at its write index")
+    outside = starts is not None and (starts < 0) | ((starts > room) & (call["mode"] == "linear"))
+    reject(room < 0 or outside, "the update does not fit in the cache at its write index")
 
 
 @kernel("TensorScatter", runs="host", guard=_guard_cache)
@@ -103,9 +120,8 @@ def tensor_scatter(call: Call, cache: Tensor, update: Tensor, starts: Tensor = N
     return _written(cache, (*outer, steps % max(cache.shape[axis], 1)), update)
 
 
-def require_lengths(lengths: Array, longest: int) -> None:
-    if (outside := (lengths < 0) | (lengths > longest)).any():
-        raise ExecutionError(f"the sequence length {lengths[outside][0]} is not between 0 and {longest}")
+def require_lengths(lengths: Tensor, longest: int) -> None:
+    reject((lengths < 0) | (lengths > longest), f"the sequence length {{}} is not between 0 and {longest}", lengths)
 
 
 def reversed_within(x: Tensor, lengths: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from npulab.interp.backend.guards import reject
 from npulab.interp.backend.kernel import Call, Tensor, kernel, namespace
 from npulab.ir import Array
 from npulab.ir.ops.movement import slice_of
@@ -35,10 +36,8 @@ def slice_(call: Call, x: Tensor, starts: Array, ends: Array, axes: Tensor = Non
     return x[tuple(window)]
 
 
-def require_in_range(indices: Array, size: int) -> None:
-    outside = (indices < -size) | (indices >= size)
-    if outside.any():
-        raise ExecutionError(f"index {indices[outside].flat[0]} is out of range for an axis of size {size}")
+def require_in_range(indices: Tensor, size: int) -> None:
+    reject((indices < -size) | (indices >= size), f"index {{}} is out of range for an axis of size {size}", indices)
 
 
 @kernel("Gather", runs="host", guard=lambda call, x, indices: require_in_range(indices, x.shape[call["axis"]]))

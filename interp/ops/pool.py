@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from npulab.interp.backend.guards import reject
 from npulab.interp.backend.kernel import Call, Tensor, kernel, namespace
 from npulab.interp.backend.windows import padding, patches
 from npulab.ir import Array, DType
 from npulab.ir.core import dtypes
 from npulab.ir.ops.conv import Slide, slides
-from npulab.support.errors import ExecutionError, UnsupportedError
+from npulab.support.errors import UnsupportedError
 
 
 def pool_window(call: Call, sizes: Sequence[int]) -> list[Slide]:
@@ -100,10 +101,9 @@ def max_pool(call: Call, x: Tensor) -> Tensor:
     return largest.reshape(call.shape), indices.reshape(call.shape)
 
 
-def _refuse_stray_index(call: Call, x: Array, indices: Array, *_: Array) -> None:
+def _refuse_stray_index(call: Call, x: Tensor, indices: Tensor, *_: Tensor) -> None:
     size = call.results[0].size
-    if (outside := (indices < 0) | (indices >= size)).any():
-        raise ExecutionError(f"index {indices[outside].flat[0]} is out of range for a result of {size} elements")
+    reject((indices < 0) | (indices >= size), f"index {{}} is out of range for a result of {size} elements", indices)
 
 
 @kernel("MaxUnpool", runs="host", guard=_refuse_stray_index)

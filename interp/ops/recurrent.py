@@ -14,7 +14,6 @@ from jax import lax
 from npulab.interp.backend.kernel import Call, Function, Tensor, kernel
 from npulab.interp.ops.activation import ACTIVATIONS
 from npulab.interp.ops.indexing import require_lengths, reversed_within
-from npulab.ir import Array
 from npulab.ir.ops.recurrent import DEFAULT_ACTIVATIONS
 
 # Each function, and the defaults of the alpha and beta that it takes.
@@ -93,7 +92,7 @@ def _scanned(cell: Cell, inputs: Tensor, lengths: Tensor, states: Sequence[Tenso
     return history, *(jnp.where(lengths[:, None] > 0, state, 0) for state in last)
 
 
-def _guard(call: Call, x: Array, *operands: Array | None) -> None:
+def _guard(call: Call, x: Tensor, *operands: Tensor) -> None:
     if len(operands) > 3 and operands[3] is not None:
         require_lengths(operands[3], x.shape[1 if call["layout"] else 0])
 

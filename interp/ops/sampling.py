@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial, reduce
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npulab.interp.backend.kernel import Call, Function, Tensor, kernel
+from npulab.interp.backend.guards import reject
+from npulab.interp.backend.kernel import Call, Function, Tensor, kernel, namespace
 from npulab.interp.ops.resize import cubic_weights
 from npulab.ir import Array
-from npulab.support.errors import ExecutionError
 
 _MOST_SAMPLES_A_BIN = 2**20
 
@@ -68,35 +70,93 @@ def grid_sample(call: Call, x: Tensor, grid: Tensor) -> Tensor:
     return jax.vmap(sample)(x, grid)
 
 
-def _guard_regions(call: Call, x: Array, rois: Array, batches: Array) -> None:
-    if (outside := (batches < 0) | (batches >= len(x))).any():
-        raise ExecutionError(f"index {batches[outside][0]} is out of range for a batch of {len(x)}")
-    sides = (rois[:, 2:].astype(float) - rois[:, :2].astype(float)) * call["spatial_scale"] / call.shape[:1:-1]
-    samples = call["sampling_ratio"] ** 2 or np.maximum(sides, 1).prod(1).max(initial=0)
-    if not samples <= _MOST_SAMPLES_A_BIN:
-        raise ExecutionError(f"a region needs over {_MOST_SAMPLES_A_BIN:,} samples a bin")
+def _guard_regions(call: Call, x: Tensor, rois: Tensor, batches: Tensor) -> None:
+    reject((batches < 0) | (batches >= len(x)), f"index {{}} is out of range for a batch of {len(x)}", batches)
+    corners, bins = rois.astype(np.float64), np.array(call.shape[:1:-1])
+    sides = (corners[:, 2:] - corners[:, :2]) * call["spatial_scale"] / bins
+    samples = np.array(call["sampling_ratio"] ** 2) or namespace(rois).maximum(sides, 1).prod(1)
+    reject(~(samples <= _MOST_SAMPLES_A_BIN), f"a region needs over {_MOST_SAMPLES_A_BIN:,} samples a bin")
 
 
-def _aligned_region(call: Call, image: Tensor, roi: Tensor) -> Tensor:
-    shifted, bins = call["coordinate_transformation_mode"] == "half_pixel", call.shape[2:]
-    start, end = roi.reshape(2, 2)[:, ::-1] * call["spatial_scale"] - (0.5 if shifted else 0)
-    size = (end - start if shifted else jnp.maximum(end - start, 1)) / jnp.array(bins, roi.dtype)
-    counts = [call["sampling_ratio"] or jnp.maximum(jnp.ceil(side), 0).astype(jnp.int32) for side in size]
+class _Grid(NamedTuple):
+    """Where a region is sampled. Each field has an entry for the rows and one for the columns."""
 
-    def take_sample(index: Tensor, so_far: Tensor) -> Tensor:
+    start: Tensor
+    size: Tensor  # of one bin
+    counts: Sequence[Tensor]  # of the samples in one bin
+
+    @staticmethod
+    def of(call: Call, roi: Tensor) -> _Grid:
+        shifted = call["coordinate_transformation_mode"] == "half_pixel"
+        start, end = roi.reshape(2, 2)[:, ::-1] * call["spatial_scale"] - (0.5 if shifted else 0)
+        size = (end - start if shifted else jnp.maximum(end - start, 1)) / jnp.array(call.shape[2:], roi.dtype)
+        # A traced program goes on past its guard, so a region that was rejected must still end.
+        counts = jnp.where(jnp.maximum(size, 1).prod() <= 2 * _MOST_SAMPLES_A_BIN, jnp.maximum(jnp.ceil(size), 0), 0)
+        return _Grid(start, size, [call["sampling_ratio"] or count.astype(jnp.int32) for count in counts])
+
+    def terms(self, image: Tensor, samples: Sequence[tuple[int, Tensor, Tensor]]) -> Tensor:
+        """The weighted pixels of some samples. Each side of the image has an axis, the bins and a step within them."""
         places, inside = [], []
-        for axis, (step, corners) in enumerate(zip(divmod(index, counts[1]), np.indices(bins, roi.dtype))):
-            place = start[axis] + corners * size[axis] + (step.astype(roi.dtype) + 0.5) * size[axis] / counts[axis]
-            places.append(jnp.clip(place, 0, image.shape[1 + axis] - 1))
-            inside.append((place >= -1) & (place <= image.shape[1 + axis]))
-        terms = jnp.where((inside[0] & inside[1])[..., None], _terms(image, places), 0)
-        if call["mode"] == "avg":
-            return so_far + terms.sum(-1)
-        return jnp.maximum(terms.max(-1), jnp.where(index == 0, -jnp.inf, so_far))
+        for side, (axis, bins, step) in zip(image.shape[1:], samples):
+            start, size = self.start[axis], self.size[axis]
+            place = start + bins * size + (step.astype(size.dtype) + 0.5) * size / jnp.maximum(self.counts[axis], 1)
+            places.append(jnp.clip(place, 0, side - 1))
+            inside.append((place >= -1) & (place <= side))
+        return jnp.where(reduce(jnp.logical_and, inside)[..., None], _terms(image, places), 0)
 
-    count = counts[0] * counts[1]
-    total = lax.fori_loop(0, count, take_sample, jnp.zeros(call.shape[1:], image.dtype))
-    return total / jnp.maximum(count, 1) if call["mode"] == "avg" else total
+    def sample(self, call: Call, image: Tensor, index: Tensor) -> Tensor:
+        """The weighted pixels of each bin's sample of this number."""
+        steps = divmod(index, jnp.maximum(self.counts[1], 1))
+        return self.terms(image, list(zip((0, 1), np.indices(call.shape[2:], image.dtype), steps)))
+
+
+def _over_samples(call: Call, image: Tensor, roi: Tensor) -> tuple[Tensor, Tensor]:
+    """A region's bins and, in max mode, the sample that each one is from."""
+    grid = _Grid.of(call, roi)
+
+    def take_sample(index: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        (so_far, winners), terms = state, grid.sample(call, image, index)
+        if call["mode"] == "avg":
+            return so_far + terms.sum(-1), winners
+        found, so_far = terms.max(-1), jnp.where(index == 0, -jnp.inf, so_far)
+        return jnp.maximum(found, so_far), jnp.where(found > so_far, index.astype(jnp.int32), winners)
+
+    count, start = grid.counts[0] * grid.counts[1], jnp.zeros(call.shape[1:], image.dtype)
+    total, winners = lax.fori_loop(0, count, take_sample, (start, start.astype(jnp.int32)))
+    return total / jnp.maximum(count, 1) if call["mode"] == "avg" else total, winners
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _aligned_region(call: Call, image: Tensor, roi: Tensor) -> Tensor:
+    return _over_samples(call, image, roi)[0]
+
+
+@_aligned_region.defjvp
+def _region_tangent(call: Call, primals: tuple[Tensor, ...], tangents: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+    """JAX cannot reverse a loop whose length the data decides, so no tangent goes through one."""
+    (image, roi), grid = primals, _Grid.of(call, primals[1])
+    result, winners = _over_samples(call, image, roi)
+    if call["mode"] == "max":
+
+        def winning(image: Tensor, roi: Tensor) -> Tensor:
+            return jax.vmap(partial(_Grid.of(call, roi).sample, call))(image[:, None], winners)[:, 0].max(-1)
+
+        return result, jax.jvp(winning, primals, tangents)[1] * (grid.counts[0] * grid.counts[1] > 0)
+
+    def shares(axis: int) -> Tensor:
+        """How much of each row, or each column, is in each bin."""
+        lines, bins = (
+            jnp.eye(image.shape[1 + axis], dtype=image.dtype),
+            np.arange(call.shape[2 + axis], dtype=roi.dtype),
+        )
+
+        def add(step: Tensor, so_far: Tensor) -> Tensor:
+            return so_far + grid.terms(lines, [(axis, bins, step)]).sum(-1) / grid.counts[axis]
+
+        return lax.fori_loop(0, grid.counts[axis], add, jnp.zeros((len(lines), len(bins)), image.dtype))
+
+    by_corner = jax.jacfwd(lambda roi: _over_samples(call, image, roi)[0])(roi)
+    return result, jnp.einsum("chw,hy,wx->cyx", tangents[0], shares(0), shares(1)) + by_corner @ tangents[1]
 
 
 @kernel("RoiAlign", guard=_guard_regions)

@@ -56,13 +56,6 @@ def test_programs_are_reused_and_share_their_weights():
     assert watched() is None
 
 
-def test_a_token_past_its_table_is_refused():
-    b = npulab.GraphBuilder()
-    graph = b.build(rows=b.op("Gather", draw(5, 2), b.input("ids", "int64", ("n",))))
-    with pytest.raises(npulab.ExecutionError, match="index 5 is out of range"):
-        npulab.run(graph, {"ids": [0, 5]}, "jit")
-
-
 def test_a_shape_that_depends_on_data_is_refused():
     b = npulab.GraphBuilder()
     graph = b.build(b.op("NonZero", b.input("x", "float32", (3,))))

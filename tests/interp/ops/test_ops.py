@@ -144,11 +144,12 @@ def test_empty_tensors_come_out_as_in_onnxruntime(mode):
     ],
     ids=str,
 )
-def test_step_mode_rejects_the_values_that_onnxruntime_rejects(each, cause):
+@pytest.mark.parametrize("mode", ["step", "jit"])
+def test_the_values_that_onnxruntime_rejects_are_rejected(each, cause, mode):
     with pytest.raises(Exception, match="ONNXRuntimeError"):
         expected_results(each)
     with pytest.raises(ExecutionError, match=f"{each.op}.*{cause}"):
-        npulab.run(*graph_of(each))
+        npulab.run(*graph_of(each), mode)
 
 
 @pytest.mark.parametrize(
