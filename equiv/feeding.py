@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from npulab.equiv.aims import Aim, find_aims
 from npulab.equiv.pair import Pair
-from npulab.equiv.probes import TAME_INTEGERS, Domain, Probe, Slot
+from npulab.equiv.probes import ORDINARY, TAME_INTEGERS, Domain, Probe, Slot
 from npulab.equiv.sizes import Sizes, shape_at, spell_sizes
 from npulab.equiv.terms import Arrays, Term
 from npulab.ir import Value
@@ -42,9 +43,11 @@ class Feeder:
         seed: int,
         domains: Mapping[Term, Domain],
         shapes: Mapping[Term, tuple[int, ...]] | None = None,
+        defaults: Arrays | None = None,
     ) -> None:
         """`values` gives each term's symbolic shape; `shapes` overrides it."""
         self.leaves, self.values, self.seed, self.domains, self.shapes = leaves, values, seed, domains, shapes or {}
+        self.defaults = defaults or {}
         self.aims = find_aims(pair)
         self.has_floats = any(term.value.dtype in dtypes.FLOATS for term in leaves)
         self.has_integers = any(term.value.dtype not in dtypes.FLOATS for term in leaves)
@@ -65,9 +68,13 @@ class Feeder:
         """The probe, and then the same with ever tamer integers, for the caller to try until one is accepted."""
         if (slots := self.slots(sizes)) is None:
             return
-        for integers in (probe.integers, *(TAME_INTEGERS if self.has_integers else ())):
-            arrays = replace(probe, integers=integers).fill(slots, self.seed)
-            yield Case(dict(zip(self.leaves, arrays)), probe.label, sizes, probe.generic, probe.special)
+        # Default values are often a model's weights, so ordinary inputs keep them, and every other probe tries to.
+        keeps_defaults = probe is ORDINARY or zlib.crc32(probe.label.encode()) % 2
+        for kept in (self.defaults,) if keeps_defaults or not self.defaults else ({}, self.defaults):
+            free = {term: slot for term, slot in zip(self.leaves, slots) if term not in kept}
+            for integers in (probe.integers, *(TAME_INTEGERS if self.has_integers else ())):
+                arrays = replace(probe, integers=integers).fill(list(free.values()), self.seed)
+                yield Case({**kept, **dict(zip(free, arrays))}, probe.label, sizes, probe.generic, probe.special)
 
     def distinct(self, probes: Iterable[Probe]) -> Iterator[Probe]:
         """Leave out the probes that differ from an earlier one only in a kind of number that no leaf has."""

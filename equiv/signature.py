@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from npulab.equiv.verdict import Difference
-from npulab.ir import OPS, Graph, Node, Value, specialize
+from npulab.ir import Graph, Node, Value, specialize
+from npulab.ir.analysis.effects import is_repeatable
 from npulab.ir.core.graph import fingerprint
 
 
@@ -18,6 +19,9 @@ def signature_difference(before: Graph, after: Graph) -> Difference | None:
     for name, value in old.items():
         if not value.type.agrees_with(new[name].type):
             return Difference("signature", f"the input {name!r} is {value.type} before and {new[name].type} after")
+        default, other = before.defaults.get(name), after.defaults.get(name)
+        if default is not other and fingerprint(default) != fingerprint(other):
+            return Difference("signature", f"the input {name!r} does not keep its default value")
     old_names, new_names = ([value.name for value in graph.outputs] for graph in (before, after))
     if old_names != new_names:
         return Difference("signature", f"the outputs are {old_names} before and {new_names} after")
@@ -43,12 +47,8 @@ def at_the_same_sizes(before: Graph, after: Graph) -> Graph:
 
 
 def opaque_nodes(graph: Graph) -> list[Node]:
-    """The nodes that cannot run, since they or a graph within them have an unknown op."""
-    return [
-        node
-        for node in graph.nodes
-        if node.op not in OPS or any(inner.op not in OPS for body in node.subgraphs.values() for inner in body.walk())
-    ]
+    """The nodes that cannot run, since they or a graph within them have an unknown op or a random one."""
+    return [node for node in graph.nodes if not is_repeatable(node)]
 
 
 def same_opaque_nodes(before: Graph, after: Graph) -> bool:

@@ -28,7 +28,8 @@ class Stock:
         graph = before.graph
         self.before, self.pair, self.cache = before, pair, cache
         self.domains = {before.terms[name]: domain for name, domain in settings.domains(graph).items()}
-        self.feeder = Feeder(pair, before.inputs, before.values, settings.seed, self.domains)
+        defaults = {before.terms[name]: array for name, array in graph.defaults.items()}
+        self.feeder = Feeder(pair, before.inputs, before.values, settings.seed, self.domains, defaults=defaults)
         self.work = Work(pair.before_steps, before.values)
         self.symbols = symbols_of(graph.inputs)
         self.refusal = "its inputs are too large to make"

@@ -12,6 +12,7 @@ import numpy as np
 
 from npulab.interp import run_node
 from npulab.ir import Array, Graph, Node, Trait, Value, has_trait
+from npulab.ir.analysis.discontinuity import is_discontinuous
 from npulab.ir.core import dtypes
 from npulab.ir.core.graph import fingerprint
 from npulab.support.errors import ExecutionError
@@ -55,8 +56,7 @@ class Step:
 
     @property
     def is_discontinuous(self) -> bool:
-        truncates = self.node.op == "Cast" and self.node.attrs["to"] not in dtypes.REALS
-        return truncates or has_trait(self.node, Trait.DISCONTINUOUS | Trait.CONTROL)
+        return is_discontinuous(self.node) or has_trait(self.node, Trait.CONTROL)
 
 
 Arrays: TypeAlias = Mapping[Term, Array]

@@ -8,6 +8,7 @@ from enum import IntEnum
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from npulab.ir import LEVELS, Graph, Shapes
+from npulab.passes.allowance import Allowance
 from npulab.support.errors import InputError, NpulabError
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ class Context:
     chip: Any = "910b2"
     shapes: Shapes | None = None
     notes: list[str] = field(default_factory=list)
+    # Shared by the passes of a pipeline. A pass that is run on its own has none.
+    allowance: Allowance | None = None
 
     def note(self, text: str) -> None:
         """Tell the user something, such as why a node was left alone."""

@@ -15,9 +15,12 @@ from npulab.equiv.judge import Rules
 from npulab.equiv.settings import Inputs, Ranges, Settings
 from npulab.equiv.verdict import LARGE_ACCURACY_LOSS
 from npulab.hw_model import load_chip
+from npulab.interp.memory.machine import has_plan
 from npulab.ir import LEVELS, Graph, Shapes, input_shapes, verify
 from npulab.ir.analysis.order import lost_control_edge
 from npulab.ir.core.limits import check_tensor_bytes
+from npulab.ir.formats.opset import allowing_opset
+from npulab.passes.allowance import Allowance
 from npulab.passes.base import (
     Context,
     Engine,
@@ -43,6 +46,7 @@ def optimize(
     chip: Any = "910b2",
     shapes: Shapes | None = None,
     *,
+    opset: int | None = None,
     engines: Sequence[Engine] = (),
     strict: bool = False,
     special_values: bool = False,
@@ -56,13 +60,15 @@ def optimize(
 
     Without `passes` the built-in engines, and your `engines`, lower the graph `to` a level. A pass that changes
     results raises EquivalenceError. One whose check is inconclusive is rolled back, or with `strict` raises
-    InconclusiveError. The checker's options are those of `check`; `budget` is for each pass. `progress` is called
-    before each pass with its name, its number from 0, and the count.
+    InconclusiveError, as it does where the level cannot be reached without it. The built-in passes keep to the source's
+    ONNX opset, unless `opset` allows a later one. The checker's options are those of `check`; `budget` is for each
+    pass. `progress` is called before each pass with its name, its number from 0, and the count.
     """
     if not isinstance(graph, Graph):
         verify(graph)
     if to not in LEVELS:
         raise InputError(f"the level must be one of {', '.join(LEVELS)}, not {to!r}")
+    graph = allowing_opset(graph, opset)
     settings = Settings(shapes, inputs, ranges, seed, budget)
     settings.validate(graph)
     chosen = resolve("default" if passes is None else passes, lambda: default_pipeline(graph, to, engines))
@@ -70,7 +76,8 @@ def optimize(
         _require_runnable_sizes(graph)
     if to != "graph":
         input_shapes(graph, shapes)
-    run = _Run(Snapshot(graph, load_chip(chip), shapes), Checker(settings) if check else None, strict, special_values)
+    start, checker = Snapshot(graph, load_chip(chip), shapes), Checker(settings) if check else None
+    run = _Run(start, to, checker, strict, special_values)
     for number, each in enumerate(chosen):
         if progress:
             progress(each.name, number, len(chosen))
@@ -87,14 +94,20 @@ def _require_runnable_sizes(graph: Graph) -> None:
 
 
 class _Run:
-    def __init__(self, start: Snapshot, checker: Checker | None, strict: bool, special_values: bool) -> None:
+    def __init__(
+        self, start: Snapshot, level: str, checker: Checker | None, strict: bool, special_values: bool
+    ) -> None:
         self.start = self.current = start
         self.checker, self.strict, self.special_values = checker, strict, special_values
+        self.level, self.allowance = level, Allowance(start.graph, stays_onnx=level == "graph")
         self.steps: list[Step] = []
 
     def apply(self, each: Pass) -> None:
         began, before = time.perf_counter(), self.current.graph
-        context = Context(self.current.chip, self.current.shapes)
+        if self.special_values and each.changes_special_values:
+            self.steps.append(Step(each.name, None, (), 0, self.current, self.current, skipped=True))
+            return
+        context = Context(self.current.chip, self.current.shapes, allowance=self.allowance)
         with self._blaming(each, PrecheckError, "refuses its input"):
             each.precheck(before, context)
         verify(before)  # after the precheck, whose own account of a broken graph is the more exact
@@ -118,8 +131,7 @@ class _Run:
     def _compare(self, each: Pass, before: Graph, after: Graph) -> Verdict | None:
         if self.checker is None or after is before:
             return self.checker and _UNCHANGED
-        rules = Rules(each.exact, self.special_values and not each.changes_special_values)
-        verdict = self.checker.check(before, after, rules)
+        verdict = self.checker.check(before, after, Rules(each.exact, self.special_values))
         if verdict.status == "different":
             self._fail(EquivalenceError, each.name, f"changed the results: {_summary(verdict)}", verdict, after)
         if verdict.accuracy_loss >= LARGE_ACCURACY_LOSS and not each.loses_accuracy:
@@ -127,20 +139,35 @@ class _Run:
             self._fail(EquivalenceError, each.name, reason, verdict, after)
         if verdict.status == "inconclusive" and self.strict:
             self._fail(InconclusiveError, each.name, f"could not be checked: {_summary(verdict)}", verdict, after)
+        lowers = after.level != before.level or has_plan(after) > has_plan(before)
+        if verdict.status == "inconclusive" and lowers and self.level != "graph":
+            reason = f"could not be checked, and the {self.level} level needs it: {_summary(verdict)}"
+            self._fail(InconclusiveError, each.name, reason, verdict, after)
         return verdict
 
     def finish(self) -> Result:
         first, last = self.start.graph, self.current.graph
         verify(first)
+        if LEVELS.index(last.level) < LEVELS.index(self.level):
+            raise InputError(f"these passes stop at the {last.level} level; add default to them to reach {self.level}")
         if self.checker is None or last is first:
-            return Result(tuple(self.steps), self.checker and _UNCHANGED, self.start)
+            return Result(tuple(self.steps), self.checker and _UNCHANGED, self.start, self._advice())
         verdict = self.checker.compare_ends(first, last)
         for number, step in enumerate(self.steps if verdict.status == "different" else ()):
             if step.changed and (verdict := self.checker.compare_ends(first, step.graph)).status == "different":
                 self.steps, self.current = self.steps[:number], step._start
                 reason = f"made a small error that later ops amplify: {_summary(verdict)}"
                 self._fail(EquivalenceError, step.name, reason, verdict, step.graph)
-        return Result(tuple(self.steps), verdict, self.start)
+        return Result(tuple(self.steps), verdict, self.start, self._advice())
+
+    def _advice(self) -> tuple[str, ...]:
+        advice = self.allowance.advice()
+        if skipped := [step.name for step in self.steps if step.skipped]:
+            advice.append(f"skipped, since they may change special values: {', '.join(skipped)}")
+        if count := len(self.start.graph.defaults):
+            inputs = f"{count} inputs have default values" if count > 1 else "1 input has a default value"
+            advice.append(f"{inputs}, which nothing can be folded into; --freeze-defaults makes them constants")
+        return tuple(advice)
 
     def _fail(self, kind: type[PassError], name: str, reason: str, verdict: Verdict, rejected: Graph) -> NoReturn:
         raise kind(name, reason, self._so_far(), verdict, rejected)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import difflib
 import importlib
 import runpy
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -99,6 +101,9 @@ def load_object(reference: str) -> Any:
     source, _, name = reference.rpartition(":")
     if is_file := source.lower().endswith(".py"):
         require_content(source)
+        # As for a script, and for good: the pass may import when it runs, and in a worker.
+        if (folder := str(Path(source).resolve().parent)) not in sys.path:
+            sys.path.insert(0, folder)
     try:
         module = SimpleNamespace(**runpy.run_path(source)) if is_file else importlib.import_module(source)
     except Exception as error:  # the user's code may raise anything

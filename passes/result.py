@@ -63,6 +63,8 @@ class Step:
     _end: Snapshot
     # What the pass gave, where the check was inconclusive and the pipeline went on without it.
     rejected: Graph | None = None
+    # It may change special values, which the user wants kept.
+    skipped: bool = False
 
     @property
     def before(self) -> Graph:
@@ -88,8 +90,8 @@ class Step:
 
     @property
     def outcome(self) -> str:
-        if self.rolled_back:
-            return "inconclusive, rolled back"
+        if self.rolled_back or self.skipped:
+            return "skipped" if self.skipped else "inconclusive, rolled back"
         return "unchanged" if not self.changed else "not checked" if self.verdict is None else self.verdict.status
 
     def to_dict(self) -> dict[str, Any]:
@@ -129,6 +131,8 @@ class Result:
     steps: tuple[Step, ...]
     verdict: Verdict | None
     _start: Snapshot
+    # What held the passes back, and how to allow more.
+    notes: tuple[str, ...] = ()
 
     @property
     def graph(self) -> Graph:
@@ -146,6 +150,7 @@ class Result:
         return {
             "original": self._start.figures(),
             "steps": [step.to_dict() for step in self.steps],
+            "notes": list(self.notes),
             "verdict": None if self.verdict is None else self.verdict.to_dict(),
         }
 
@@ -159,7 +164,7 @@ class Result:
 
     def _remarks(self) -> list[str]:
         unpriced = [f"no estimate: {self._start.cost}"] if isinstance(self._start.cost, str) else []
-        return unpriced + [remark for step in self.steps for remark in step._remarks()]
+        return unpriced + [remark for step in self.steps for remark in step._remarks()] + list(self.notes)
 
     def __str__(self) -> str:
         return "\n".join([text_table(_HEADER, self._rows(), _ALIGN), *map(printable, self._remarks())])

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 from npulab.ir import OPS, Emitter, Graph, Node, TensorType, Trait, Value, has_trait
 from npulab.ir.analysis.inference import with_inputs
 from npulab.ir.build.builder import name_outputs
+from npulab.ir.core.types import MAX_CARRIED
 from npulab.passes.base import Context, Pass
 from npulab.support.errors import GraphError
 
@@ -19,6 +20,14 @@ Rule: TypeAlias = Callable[[Node, "Rewriter"], Replacement]
 Finding = TypeVar("Finding")
 _MAX_SWEEPS = 64
 _MAX_GROWTH = 64
+
+
+class Effect(NamedTuple):
+    """What taking a rule's result would do to the graph."""
+
+    added: list[Node]
+    dropped: set[Node]  # the replaced node, and all that only it needs
+    growth: int  # in bytes of constants, other than the tiny ones that weigh no more than a node
 
 
 class Rewriter(Emitter):
@@ -61,6 +70,32 @@ class Rewriter(Emitter):
         if analysis not in self._findings:
             self._findings[analysis] = analysis(self.graph)
         return self._findings[analysis]  # type: ignore[no-any-return]
+
+    def effect(self, node: Node, result: Value | Sequence[Value] | Node) -> Effect:
+        """For a rule to weigh its result before it gives it."""
+        values = self._values_of(node, result)
+        needed, added = {value.name for value in values}, []
+        for new in reversed(self.nodes):
+            if any(value.name in needed for value in new.outputs):
+                needed.update(value.name for value in new.operands)
+                added.append(new)
+        read = [*values, *(value for new in added for value in new.operands)]
+        change, dropped, pending = Counter(value.name for value in read), {node}, [node]
+        while pending:
+            gone = pending.pop()
+            change.subtract(value.name for value in gone.operands)
+            read += gone.operands
+            for maker in self._makers_of(gone):
+                is_read = any(self.uses(value) + change[value.name] for value in maker.outputs)
+                if maker not in dropped and not is_read and not self._must_stay(maker):
+                    dropped.add(maker)
+                    pending.append(maker)
+        constants = {value.name: value for value in read if value.data is not None}
+        growth = sum(
+            _weight(value) * ((self.uses(value) + change[name] > 0) - (self.uses(value) > 0))
+            for name, value in constants.items()
+        )
+        return Effect(added[::-1], dropped, growth + sum(map(_held_weights, added)) - sum(map(_held_weights, dropped)))
 
     def sweep(self, rule: Rule) -> Graph:
         """Offer every node once. Gives the same graph object if the rule took none."""
@@ -157,16 +192,31 @@ class Rewriter(Emitter):
         suspects = [*self.nodes, *self._makers_of(replaced)]
         while suspects:
             node = suspects.pop()
-            is_needed = node.name in self._pinned or node.op not in OPS or any(map(self.uses, node.outputs))
-            if not is_needed and self._kept.get(node.name) is node:
+            if (
+                self._kept.get(node.name) is node
+                and not self._must_stay(node)
+                and not any(map(self.uses, node.outputs))
+            ):
                 del self._kept[node.name]
                 for value in node.outputs:
                     del self._makers[value.name]
                 self._uses.subtract(value.name for value in node.operands)
                 suspects += self._makers_of(node)
 
-    def _makers_of(self, node: Node) -> Iterator[Node]:
-        return (self._makers[value.name] for value in node.operands if value.name in self._makers)
+    def _must_stay(self, node: Node) -> bool:
+        return node.name in self._pinned or node.op not in OPS
+
+    def _makers_of(self, node: Node) -> list[Node]:
+        return list(dict.fromkeys(self._makers[value.name] for value in node.operands if value.name in self._makers))
+
+
+def _weight(constant: Value) -> int:
+    return constant.type.nbytes if constant.type.size > MAX_CARRIED else 0
+
+
+def _held_weights(node: Node) -> int:
+    inner = (each for body in node.subgraphs.values() for each in body.walk())
+    return sum(map(_weight, {value for each in inner for value in each.operands if value.data is not None}))
 
 
 def _carried_over(old: Value, new: Value) -> TensorType:
@@ -179,6 +229,11 @@ def rewrite(graph: Graph, rule: Rule, context: Context | None = None, *, repeat:
     """Apply a rule until it takes no more nodes, or in one sweep. Bodies of If, Loop and Scan are rewritten too."""
     context = context or Context()
     graph = map_subgraphs(graph, lambda body: rewrite(body, rule, context, repeat=repeat))
+    return sweep_until_done(graph, rule, context, repeat)
+
+
+def sweep_until_done(graph: Graph, rule: Rule, context: Context, repeat: bool) -> Graph:
+    """Like `rewrite`, for the graph's own nodes alone."""
     most_nodes = _MAX_GROWTH * (len(graph.nodes) + 16)
     for sweeps in count(1):
         before, graph = graph, Rewriter(graph, context).sweep(rule)

@@ -15,14 +15,14 @@ SIZES = (0, 1, 2, 3, 7)
 SCALES = (1, 1e-3, 300)
 
 
-def parse(text, opset=21):
+def parse(text, opset=23):
     """A model from ONNX's text syntax, less its header. A constant `W = {?}` is filled with positive numbers."""
     rng = np.random.default_rng(0)
     pieces = text.split("{?}")
     for index, piece in enumerate(pieces[:-1]):
         shape = piece[piece.rindex("[") + 1 : piece.rindex("]")].split(",")
         pieces[index] += "{" + ",".join(f"{x:.3f}" for x in rng.uniform(0.3, 2, np.prod(list(map(int, shape))))) + "}"
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> test {"".join(pieces)}')
+    return onnx.parser.parse_model(f'<ir_version: 11, opset_import: ["" : {opset}]> test {"".join(pieces)}')
 
 
 def formula(graph):

@@ -7,11 +7,13 @@ from dataclasses import replace
 
 from onnx import GraphProto
 
+from npulab.frontends.onnx.annotations import read_annotations
 from npulab.frontends.onnx.draft import Draft
 from npulab.frontends.onnx.scope import UNREADABLE, Body, Scope
 from npulab.frontends.onnx.tensors import declared_shape
 from npulab.ir import Graph, TensorType, Value
 from npulab.ir.build.builder import Names
+from npulab.ir.core.marks import ONNX
 from npulab.ir.ops.control import BRANCHES, decided, loop_counters, settled, slice_types
 from npulab.ir.ops.rules import require
 from npulab.support.errors import ShapeError, UnsupportedError
@@ -24,11 +26,17 @@ class _Subgraph:
     """One subgraph, read for the given types of its own inputs."""
 
     def __init__(
-        self, proto: GraphProto, types: Sequence[TensorType], outer: Scope, contents: Contents, blurred: bool = False
+        self,
+        place: str,
+        proto: GraphProto,
+        types: Sequence[TensorType],
+        outer: Scope,
+        contents: Contents,
+        blurred: bool = False,
     ) -> None:
         require(len(proto.input) == len(types), f"its body takes {len(proto.input)} inputs, but is given {len(types)}")
         body = Body(proto, blurred, careful=blurred or outer.body.careful)
-        scope = Scope(body, outer.opsets, outer, outer.depth + 1, outer.attributes)
+        scope = Scope(body, outer.opsets, outer, (*outer.path, place), outer.attributes)
         inputs = tuple(Value(body.value_names.fresh(info.name), kind) for info, kind in zip(proto.input, types))
         for info, value in zip(proto.input, inputs):
             scope.define(info.name, value, "a subgraph's input")
@@ -36,7 +44,8 @@ class _Subgraph:
         if UNREADABLE in outputs:
             raise UnsupportedError(())
         self.captures = body.captures
-        self.open = Graph(proto.name or "body", inputs, tuple(body.nodes), tuple(outputs))
+        marks = {ONNX: {"notes": notes}} if (notes := read_annotations(proto)) else {}
+        self.open = Graph(proto.name or "body", inputs, tuple(body.nodes), tuple(outputs), marks=marks)
 
     def closed(self, captured: Sequence[Value]) -> Graph:
         """The graph with an input for each of these outer values, whether it reads them or not."""
@@ -52,15 +61,16 @@ def _read_if(node: Draft, scope: Scope, contents: Contents) -> Sequence[Value]:
         proto = protos[not taken]
         made = {name for each in proto.node for name in each.output}
         results = {info.name: wish for info, wish in zip(proto.output, node.outputs) if wish and info.name in made}
-        return contents(proto, replace(scope, outer=scope, depth=scope.depth + 1, results=results, values={}))
+        return contents(proto, replace(scope, outer=scope, path=(*scope.path, node.name), results=results, values={}))
     branches = []
-    for proto in protos:
+    for name, proto in zip(BRANCHES, protos):
+        place = f"{node.name}/{name}"
         try:
-            branches.append(_Subgraph(proto, [], scope, contents))
+            branches.append(_Subgraph(place, proto, [], scope, contents))
         except ShapeError:
             if scope.body.careful:
                 raise
-            branches.append(_Subgraph(proto, [], scope, contents, blurred=True))
+            branches.append(_Subgraph(place, proto, [], scope, contents, blurred=True))
     captured = list(dict.fromkeys(value for branch in branches for value in branch.captures))
     attrs = {name: branch.closed(captured) for name, branch in zip(BRANCHES, branches)}
     return scope.body.add("If", [node.x, *captured], attrs, name=node.name, outputs=node.outputs).outputs
@@ -95,10 +105,10 @@ def _read_rounds(
     attempts = []
 
     def read(carried: list[TensorType]) -> Graph:
-        attempts.append(_Subgraph(node.attrs["body"], [*before, *carried, *after], scope, contents))
+        attempts.append(_Subgraph(node.name, node.attrs["body"], [*before, *carried, *after], scope, contents))
         return attempts[-1].open
 
-    settled(start, read, 1 if before else 0)
+    settled((scope.path, node.name), start, read, 1 if before else 0)
     captured = list(attempts[-1].captures)
     attrs = node.attrs | {"body": attempts[-1].closed(captured), "num_captures": len(captured)}
     return scope.body.add(node.op, [*node.inputs, *captured], attrs, name=node.name, outputs=node.outputs).outputs

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +19,19 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from npulab.frontends.onnx import functions, tensors
 from npulab.frontends.onnx.control import CONTROL_READERS
 from npulab.frontends.onnx.draft import Draft
-from npulab.frontends.onnx.header import HEADER, read_header
-from npulab.frontends.onnx.schemas import NEWEST, OLDEST, Schema, plain, schema_of
+from npulab.frontends.onnx.header import read_header
+from npulab.frontends.onnx.schemas import NEWEST, Schema, plain, schema_of
 from npulab.frontends.onnx.scope import UNREADABLE, Body, Scope, in_order, subgraphs, walk
 from npulab.frontends.onnx.upgrade import RENAMED, needs_body, upgrade
 from npulab.ir import OPS, Graph, Value
+from npulab.ir.analysis.defaults import with_defaults
+from npulab.ir.analysis.labels import untied_types
 from npulab.ir.build.builder import name_outputs
 from npulab.ir.core import dtypes
 from npulab.ir.core.limits import check_nesting, check_node_count
-from npulab.ir.core.marks import OPSET
+from npulab.ir.core.marks import ONNX, OPSET
+from npulab.ir.formats.opset import OLDEST
+from npulab.ir.ops.control import inferred_afresh
 from npulab.support.errors import GraphError, InputError, ShapeError, UnsupportedError
 from npulab.support.text import printable
 
@@ -51,7 +56,7 @@ def from_onnx(model: ModelProto, path: Path | None = None) -> Graph:
             raise
     if reader.missing:
         raise UnsupportedError(map(printable, reader.missing))
-    return replace(graph, marks={OPSET: opsets.get("", OLDEST), HEADER: read_header(model, graph)})
+    return replace(graph, marks={**graph.marks, OPSET: opsets.get("", OLDEST), ONNX: read_header(model, graph)})
 
 
 def _is_text(message: Message) -> bool:
@@ -73,6 +78,7 @@ def _is_text(message: Message) -> bool:
 class Reader:
     def __init__(self, model: ModelProto, path: Path | None) -> None:
         self.path = path
+        self.keeps_defaults = model.ir_version >= 4
         self.functions = functions.local_functions(model)
         self.missing: set[str] = set()
         self._surveyed: set[functions.Key] = set()
@@ -80,16 +86,26 @@ class Reader:
 
     def main_graph(self, proto: GraphProto, opsets: Mapping[str, int]) -> Graph:
         scope = Scope(Body(proto), opsets)
-        # An input that has an initializer is a weight: old exporters had to list each one.
-        weights = {tensor.name for tensor in (*proto.initializer, *(s.values for s in proto.sparse_initializer))}
+        weights = self._weights(proto)
+        # Before IR version 4 each weight had to be listed as an input. Since then, that makes it a default value.
+        infos = [info for info in proto.input if info.name not in weights or self.keeps_defaults]
+        types = []
+        for info in infos:
+            types.append(UNREADABLE.type)
+            with self._noting():
+                types[-1] = tensors.read_input_type(info)
+        # An If whose condition is known is replaced by its branch, and that must not rest on a shared label.
+        loose = untied_types(types) if any(node.op_type == "If" for node in self._all_nodes(proto)) else types
         inputs = []
-        for info in proto.input:
-            if info.name not in weights:
-                inputs.append(UNREADABLE)
-                with self._noting():
-                    inputs[-1] = Value(scope.body.value_names.fresh(info.name), tensors.read_input_type(info))
-                scope.define(info.name, inputs[-1], "a graph input")
-        outputs = self.contents(proto, scope)
+        for info, kind in zip(infos, loose):
+            inputs.append(
+                UNREADABLE
+                if kind == UNREADABLE.type and self.missing
+                else Value(scope.body.value_names.fresh(info.name), kind)
+            )
+            scope.define(info.name, inputs[-1], "a graph input")
+        defaults = {info.name: weights.pop(info.name) for info in infos if info.name in weights}
+        outputs = self.contents(proto, scope, weights)
         for info, value in zip(proto.output, outputs):
             with self._noting():
                 tensors.require_tensor(info)
@@ -97,17 +113,32 @@ class Reader:
                 if code and (dtype := tensors.read_dtype(code, "")) != value.dtype and value is not UNREADABLE:
                     raise ShapeError(f"output {info.name!r} is declared {dtype.name}, but comes out {value.dtype.name}")
         graph = Graph(proto.name or "graph", tuple(inputs), tuple(scope.body.nodes), tuple(outputs))
-        return graph if self.missing else name_outputs(graph, [info.name for info in proto.output])
+        if self.missing:
+            return graph
+        graph = with_defaults(graph if loose == types else inferred_afresh(graph, types), defaults)
+        return name_outputs(graph, [info.name for info in proto.output])
 
-    def contents(self, proto: GraphProto, scope: Scope) -> list[Value]:
-        """Read a graph's weights and nodes into the scope, and give its outputs."""
-        check_nesting(scope.depth)
-        weights: list[tuple[str, Any, Any]] = [(each.name, tensors.read_tensor, each) for each in proto.initializer]
-        weights += [(each.values.name, tensors.read_sparse_tensor, each) for each in proto.sparse_initializer]
-        for name, read, tensor in weights:
-            value = UNREADABLE
+    def _all_nodes(self, proto: GraphProto) -> Iterator[NodeProto]:
+        return walk(chain(proto.node, *(function.node for function in self.functions.values())))
+
+    def _weights(self, proto: GraphProto) -> dict[str, Any]:
+        """The initializers' arrays, with None for each of a type that the IR lacks."""
+        stored: list[tuple[str, Any, Any]] = [(each.name, tensors.read_tensor, each) for each in proto.initializer]
+        stored += [(each.values.name, tensors.read_sparse_tensor, each) for each in proto.sparse_initializer]
+        arrays: dict[str, Any] = {}
+        for name, read, tensor in stored:
+            if name in arrays:
+                raise GraphError(f"an initializer: {name!r} has a second producer")
+            arrays[name] = None
             with self._noting():
-                value = scope.body.constant(read(tensor, self.path), name=scope.wish(name))
+                arrays[name] = read(tensor, self.path)
+        return arrays
+
+    def contents(self, proto: GraphProto, scope: Scope, weights: Mapping[str, Any] | None = None) -> list[Value]:
+        """Read a graph's weights and nodes into the scope, and give its outputs."""
+        check_nesting(len(scope.path))
+        for name, array in (self._weights(proto) if weights is None else weights).items():
+            value = UNREADABLE if array is None else scope.body.constant(array, name=scope.wish(name))
             scope.define(name, value, "an initializer")
         for node in in_order(proto.node):
             self._node(node, scope)
@@ -192,13 +223,13 @@ class Reader:
         scope = Scope(
             caller.body,
             {**caller.opsets, **functions.opsets_of(function)},
-            depth=caller.depth + 1,
+            path=(*caller.path, call.name),
             attributes={**{each.name: each for each in function.attribute_proto}, **attributes},
             prefix=f"{call.name}/",
             results={formal: wish for formal, wish in zip(function.output, call.outputs) if wish},
             values={formal: call.input(index) for index, formal in enumerate(function.input)},
         )
-        check_nesting(scope.depth)
+        check_nesting(len(scope.path))
         if any(call.inputs[len(function.input) :]):
             raise ShapeError(f"it takes at most {len(function.input)} inputs, not {len(call.inputs)}")
         for node in in_order(function.node):

@@ -13,8 +13,6 @@ from npulab.ir import DType
 from npulab.ir.core import dtypes
 
 NEWEST = defs.onnx_opset_version()
-# Before this opset, broadcasting and training modes followed other rules.
-OLDEST = 7
 
 _DTYPES = {f"tensor({TensorProto.DataType.Name(code).lower()})": dtype for code, dtype in dtypes.BY_CODE.items()}
 

@@ -62,7 +62,7 @@ class Scope:
     body: Body
     opsets: Mapping[str, int]
     outer: Scope | None = None
-    depth: int = 0
+    path: tuple[str, ...] = ()  # the nodes within which it lies
     # In a function: its caller's attributes, the prefix of its inner names, and the caller's names for its results.
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     prefix: str = ""

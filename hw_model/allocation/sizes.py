@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from npulab.hw_model.memo import Memo, signature
 from npulab.ir import OPS, Graph, Node, Shapes, TensorType, Trait, Value, bind_symbols, dims, has_trait, input_shapes
+from npulab.ir.analysis.defaults import with_frozen_defaults
 from npulab.ir.analysis.inference import reinferred
 from npulab.support.errors import ShapeError
 
@@ -15,7 +16,8 @@ _RESULT_TYPES: Memo[tuple[TensorType, ...]] = Memo()
 
 
 def at_shapes(graph: Graph, shapes: Shapes | None) -> tuple[Graph, frozenset[str]]:
-    """Like `specialize` and then `settle`, in one walk."""
+    """Like `specialize` and then `settle`, in one walk. An input without a given shape takes its default value."""
+    graph = with_frozen_defaults(graph, but=shapes or ())
     fixed = input_shapes(graph, shapes)
     return settle(graph, [replace(v.type, shape=fixed[v.name]) for v in graph.inputs], bind_symbols(graph, fixed))
 

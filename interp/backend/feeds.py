@@ -18,6 +18,7 @@ def read_feeds(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
     if not isinstance(inputs, Mapping):
         raise InputError(f"inputs must map each input's name to an array, not be a {type(inputs).__name__}")
     require_known_inputs(graph, inputs)
+    inputs = {**graph.defaults, **inputs}
     if missing := [value.name for value in graph.inputs if value.name not in inputs]:
         raise InputError(f"no array was given for the input {', '.join(map(repr, missing))}")
     feeds = {value.name: _as_array(value, inputs[value.name]) for value in graph.inputs}

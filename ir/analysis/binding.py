@@ -16,7 +16,7 @@ Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
 
 def require_known_inputs(graph: Graph, names: Iterable[str]) -> None:
-    inputs = [value.name for value in graph.inputs]
+    inputs = dict.fromkeys(value.name for value in graph.inputs)
     for name in names:
         if name not in inputs:
             raise InputError(f"no input is named {name!r}; the inputs are {', '.join(map(repr, inputs)) or 'none'}")
@@ -54,6 +54,8 @@ def input_shapes(graph: Graph, shapes: Shapes | None, default: int | None = None
             return _read_shape(value.name, shapes[value.name])
         shape = [dims.substitute(size, sizes) for size in value.shape or ()]
         unbound = [size for size in shape if not isinstance(size, int)]
+        if value.name in graph.defaults and (unbound or value.shape is None):
+            return graph.defaults[value.name].shape
         if value.shape is None or (unbound and default is None):
             what = "rank" if value.shape is None else f"dimension {unbound[0] or '?'}"
             example = "x".join(str(size) if isinstance(size, int) else "8" for size in shape) or "1x8"

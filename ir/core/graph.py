@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NoReturn, final
 import numpy as np
 
 from npulab.ir.core.dtypes import Array, DType, frozen_copy
-from npulab.ir.core.marks import NO_TASK
+from npulab.ir.core.marks import DEFAULTS, NO_TASK
 from npulab.ir.core.types import MAX_CARRIED, TensorType
 from npulab.ir.dims import Shape, SymDim
 
@@ -119,6 +119,9 @@ class Node:
     # What passes recorded about the node, such as `_no_task` or its schedule.
     marks: Mapping[str, Any] = field(default_factory=lambda: NOTHING)
 
+    # The first ONNX opset, from the given one on, that can spell a node. The package sets it, for the passes to ask.
+    first_opset: ClassVar[Callable[[Node, int], int | None]]
+
     def __post_init__(self) -> None:
         for name in ("inputs", "outputs", "after"):
             object.__setattr__(self, name, tuple(getattr(self, name)))
@@ -168,6 +171,11 @@ class Graph:
     def constants(self) -> Mapping[str, Value]:
         read = [value for node in self.nodes for value in node.operands]
         return Attrs({value.name: value for value in (*read, *self.outputs) if value.data is not None})
+
+    @property
+    def defaults(self) -> Mapping[str, Array]:
+        """For each input that may be left out, the array that it then takes."""
+        return self.marks.get(DEFAULTS, NOTHING)  # type: ignore[no-any-return]
 
     @cached_property
     def values(self) -> Mapping[str, Value]:

@@ -12,4 +12,7 @@ OFFSET = "offset"
 
 # On graphs.
 OPSET = "opset"  # the ONNX opset of the source
+OPSET_LIMIT = "opset_limit"  # the newest opset that the user allows, where that is not the source's
+ONNX = "onnx"  # what the source said about itself
+DEFAULTS = "defaults"  # for each input that may be left out, the array that it then takes
 WIRING_FAULTS = "wiring_faults"  # bad edges that no graph can express, kept for the verifier to report

@@ -5,7 +5,8 @@ A body's last inputs stand for those operands, in order. Both branches of an If 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -22,6 +23,7 @@ from npulab.support.errors import ShapeError
 CONTROL_OPS = ("If", "Loop", "Scan")
 BRANCHES = ("then_branch", "else_branch")
 _TYPINGS_A_BODY = 16
+_WIDEST: ContextVar[dict[Hashable, list[TensorType]]] = ContextVar("widest")
 
 
 class Typed(NamedTuple):
@@ -89,16 +91,28 @@ def either(a: TensorType, b: TensorType) -> TensorType:
     return TensorType(a.dtype, [x if x == y else None for x, y in zip(a.shape, b.shape)])
 
 
-def settled(start: Sequence[Value], make_body: Callable[[list[TensorType]], Graph], skip: int) -> Graph:
-    """A body for carried types that hold in every round. Its carried results follow the first `skip`."""
-    carried = [TensorType(value.dtype, value.shape) for value in start]
-    while True:
-        body = make_body(carried)
-        require(len(body.outputs) >= skip + len(carried), f"its body must give {skip + len(carried)} results or more")
-        wider = [either(old, new.type) for old, new in zip(carried, body.outputs[skip:])]
-        if wider == carried:
-            return body
-        carried = wider
+def settled(
+    place: Hashable, start: Sequence[Value], make_body: Callable[[list[TensorType]], Graph], skip: int
+) -> Graph:
+    """A body for carried types that hold in every round. Its carried results follow the first `skip`.
+
+    While the loops around it settle, its types only get wider. So the loop at one `place` goes on from where it last
+    stood, or the work would double at each depth.
+    """
+    token = _WIDEST.set(widest := _WIDEST.get({}))
+    try:
+        carried = [TensorType(value.dtype, value.shape) for value in start]
+        if [each.dtype for each in widest.get(place, ())] == [each.dtype for each in carried]:
+            carried = list(map(either, carried, widest.get(place, ())))
+        while True:
+            body, count = make_body(carried), skip + len(carried)
+            require(len(body.outputs) >= count, f"its body must give {count} results or more")
+            widest[place] = [either(old, new.type) for old, new in zip(carried, body.outputs[skip:])]
+            if widest[place] == carried:
+                return body
+            carried = widest[place]
+    finally:
+        _WIDEST.reset(token)
 
 
 def loop_counters(body_shapes: Sequence[dims.Shape | None]) -> list[TensorType]:
@@ -205,7 +219,7 @@ def _typed_loop(
     start = _present(values)[: len(values) - num_captures]
     captured = [value.type for value in values[len(start) :]]
     counters = loop_counters([value.shape for value in body.inputs[:2]])
-    typed = settled(start, lambda carried: retyped(body, [*counters, *carried, *captured]), 1)
+    typed = settled(body, start, lambda carried: retyped(body, [*counters, *carried, *captured]), 1)
     _require_single(typed.outputs[0], BOOL, "its body's first result")
     count = trips.elements[0] if trips and trips.elements and runs_every_trip(condition, typed) else None
     count = dims.known(dims.maximum, count, 0)
@@ -219,7 +233,7 @@ def _typed_scan(*values: Value, **attrs: Any) -> Typed:
     require(0 < walked <= end <= len(values), f"it cannot scan {walked} of {end} inputs")
     start, sequences = _present(values)[: end - walked], values[end - walked : end]
     others = [*slice_types(sequences, attrs["scan_input_axes"]), *(value.type for value in values[end:])]
-    typed = settled(start, lambda carried: retyped(body, [*carried, *others]), 0)
+    typed = settled(body, start, lambda carried: retyped(body, [*carried, *others]), 0)
     count: Dim = None
     for value, axis in zip(sequences, listed(attrs["scan_input_axes"], walked)):
         count = same_dim(count, value.shape[axis] if value.shape else None, "its sequences differ in length")
@@ -248,26 +262,35 @@ def retyped(body: Graph, types: Sequence[TensorType]) -> Graph:
     if key not in remembered:
         if len(remembered) >= _TYPINGS_A_BODY:
             remembered.clear()
-        remembered[key] = _inferred(body, types)
+        remembered[key] = inferred_afresh(body, types)
     return remembered[key]
 
 
-def _inferred(body: Graph, types: Sequence[TensorType]) -> Graph:
-    current = {value.name: replace(value, type=new) for value, new in zip(body.inputs, types)}
+def inferred_afresh(graph: Graph, types: Sequence[TensorType]) -> Graph:
+    """The graph from these input types alone. Of an opaque node's results, the fixed sizes are kept."""
+    current = {value.name: replace(value, type=new) for value, new in zip(graph.inputs, types)}
     nodes = []
-    for node in body.nodes:
-        node = replace(node, inputs=tuple(value and current.get(value.name, value) for value in node.inputs))
-        if node.op in OPS:
-            try:
-                node = with_typed_bodies(node)
-                results = OPS[node.op].result_types(node.inputs, node.attrs)
-            except ShapeError as error:
-                raise ShapeError(f"in its body, {node!r}: {error}") from None
-            node = replace(node, outputs=tuple(replace(old, type=new) for old, new in zip(node.outputs, results)))
-        current.update((value.name, value) for value in node.outputs)
-        nodes.append(node)
-    inputs, outputs = ([current.get(value.name, value) for value in side] for side in (body.inputs, body.outputs))
-    return replace(body, inputs=tuple(inputs), nodes=tuple(nodes), outputs=tuple(outputs))
+    for node in graph.nodes:
+        inputs, attrs = tuple(value and current.get(value.name, value) for value in node.inputs), node.attrs
+        try:
+            if node.op in CONTROL_OPS:
+                bodies, results = _TYPINGS[node.op](*inputs, **attrs)
+                attrs = {**attrs, **bodies}
+            elif node.op in OPS:
+                results = list(OPS[node.op].result_types(inputs, attrs))
+            else:
+                results = [_without_symbols(value.type) for value in node.outputs]
+        except ShapeError as error:
+            raise ShapeError(f"in its body, {node!r}: {error}") from None
+        outputs = tuple(replace(old, type=new) for old, new in zip(node.outputs, results))
+        current.update((value.name, value) for value in outputs)
+        nodes.append(replace(node, inputs=inputs, outputs=outputs, attrs=attrs))
+    inputs_now, outputs_now = ([current.get(v.name, v) for v in side] for side in (graph.inputs, graph.outputs))
+    return replace(graph, inputs=tuple(inputs_now), nodes=tuple(nodes), outputs=tuple(outputs_now))
+
+
+def _without_symbols(declared: TensorType) -> TensorType:
+    return replace(declared, shape=declared.shape and tuple(n if type(n) is int else None for n in declared.shape))
 
 
 def _facts(types: Sequence[TensorType]) -> object:

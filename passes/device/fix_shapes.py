@@ -10,8 +10,11 @@ from npulab.ir.analysis.order import without_dead_nodes
 from npulab.ir.ops.control import with_typed_bodies
 from npulab.passes.base import Context, Pass
 from npulab.passes.device.drop_plan import without_plan
-from npulab.passes.graph.fold_constants import FoldConstants
+from npulab.passes.graph.fold_constants import as_constants, evaluated, is_foldable
 from npulab.passes.rewrite import Replacement, Rewriter, map_subgraphs
+
+# Fixed shapes make masks and positions constant. A device is better off holding one up to this size than making it.
+_LARGEST_MASK = 2**20
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,9 @@ def at_device_level(graph: Graph) -> Graph:
 
 def _fold(node: Node, rw: Rewriter) -> Replacement:
     if not has_trait(node, Trait.SHAPE_ONLY) or not node.operands[0].type.is_static:
-        return FoldConstants().rewrite(node, rw)
+        if node.op == "Identity" and is_foldable(node):
+            return node.inputs[0]
+        return as_constants(node, evaluated(node, rw, _LARGEST_MASK), rw) or None
     shell = np.broadcast_to(np.zeros((), node.operands[0].dtype), node.operands[0].type.static_shape)
     with running():
         return rw.constant(run_node(node, [shell])[0], name=node.output.name)

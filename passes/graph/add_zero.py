@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from npulab.ir import OPS, Graph, Node, Trait, has_trait
 from npulab.passes.base import Context, Pass
-from npulab.passes.graph.tensor_rewrite import either_order, keeps_shape, uniform
+from npulab.passes.graph.matching import either_order, keeps_shape, uniform
 from npulab.passes.rewrite import Replacement, Rewriter
 
 # The operand whose zero's sign shows in more than another zero's sign.

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npulab.ir import Node, Value
+from npulab.ir import Node, Trait, Value
 from npulab.ir.core import dtypes
-from npulab.passes.graph.tensor_rewrite import (
+from npulab.passes.graph.matching import (
     WIDE_FLOATS,
-    TensorRewrite,
     keeps_shape,
     operand,
     scalar,
@@ -18,6 +17,7 @@ from npulab.passes.graph.tensor_rewrite import (
     uniform,
     with_attrs,
 )
+from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
 # Pow and Sqrt differ at -0 and at minus infinity, which these never give.
@@ -29,6 +29,7 @@ class Algebra(TensorRewrite):
     """Spell out small powers, join constant factors and clips, and move a negation into its reader."""
 
     name = "algebra"
+    rounding_fades_at = Trait.NONE  # these rules gain too little to take any risk for
     changes_special_values = True  # runtimes differ in what Clip and Relu make of NaN and infinity
 
     def rewrite(self, node: Node, rw: Rewriter) -> Replacement:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from npulab.ir import Node, Trait, Value, has_trait
 from npulab.ir.ops.rules import broadcast
 from npulab.passes.graph.doubtful_sizes import sizes_hold
-from npulab.passes.graph.tensor_rewrite import TensorRewrite, known_shape, same_shape, with_attrs
+from npulab.passes.graph.matching import known_shape, same_shape, with_attrs
+from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
 BROADCASTS = ("Expand", "BroadcastTo")

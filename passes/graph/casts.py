@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from npulab.ir import DType, Node
 from npulab.ir.core import dtypes
 from npulab.ir.core.dtypes import BOOL, INTEGERS, REALS
-from npulab.passes.graph.tensor_rewrite import WIDE_FLOATS, TensorRewrite, with_attrs
+from npulab.passes.graph.matching import WIDE_FLOATS, with_attrs
+from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
 

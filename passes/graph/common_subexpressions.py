@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from npulab.ir import OPS, Graph, Node, Trait, Value, has_trait
+from npulab.ir import Graph, Node, Trait, Value, has_trait
+from npulab.ir.analysis.effects import is_repeatable
 from npulab.ir.core.graph import fingerprint
 from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
@@ -23,8 +24,7 @@ class CommonSubexpressions(TensorRewrite):
     repeats = False
 
     def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
-        has_opaque_parts = any(inner.op not in OPS for body in node.subgraphs.values() for inner in body.walk())
-        if node.name in rw.graph.pinned or has_opaque_parts:
+        if node.name in rw.graph.pinned or not is_repeatable(node):
             return None
         operands = [value and _identity(value) for value in node.inputs]
         # Max and Min may pick either zero, and a longer sum rounds in its order.

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from npulab.ir import Node, Value
 from npulab.ir.analysis.inference import with_inputs
-from npulab.passes.graph.tensor_rewrite import TensorRewrite, scalar
+from npulab.passes.graph.matching import scalar
+from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
 

@@ -19,9 +19,14 @@ def sizes_hold(node: Node, rw: Rewriter) -> bool:
 
 
 def _doubted_nodes(graph: Graph) -> set[str]:
+    """A later node may show that a size is never 0, so a first walk that leaves doubts is followed by another."""
+    nonzero: set[dims.Atom] = set()
+    return _doubted_given(graph, nonzero) and _doubted_given(graph, nonzero)
+
+
+def _doubted_given(graph: Graph, nonzero: set[dims.Atom]) -> set[str]:
     nodes: set[str] = set()
     values: set[str] = set()
-    nonzero: set[dims.Atom] = set()
     for node in graph.nodes:
         follows = any(value.name in values for value in node.operands)
         if follows or any(map(_may_wrap, node.outputs)) or (node.op == "Reshape" and _may_copy(node, nonzero)):

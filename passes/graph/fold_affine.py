@@ -8,14 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from npulab.ir import Array, Node, Value
-from npulab.passes.graph.tensor_rewrite import AFFINE, WIDE_FLOATS, TensorRewrite, operand, split_constant, with_attrs
+from npulab.passes.graph.matching import AFFINE, WIDE_FLOATS, operand, split_constant, with_attrs
+from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 # Below this no product of an input, a weight and a scale overflows, in whichever order it is taken.
 _LARGEST = 2.0**40
-# Weights that other nodes read too are copied up to this size.
-_COPIED_BYTES = 2**20
 
 
 class _Layer(NamedTuple):
@@ -110,12 +109,10 @@ def _batch_norm(node: Node, layer: _Layer) -> tuple[Array | None, Array | None] 
     return scale, offset - mean * scale
 
 
-def _folded(layer: _Layer, scale: Array | None, shift: Array | None, rw: Rewriter) -> Value | None:
+def _folded(layer: _Layer, scale: Array | None, shift: Array | None, rw: Rewriter) -> Value:
     node, bias = layer.node, layer.bias
     x, weights = node.operands[:2]
     if scale is not None:
-        if rw.uses(weights) > 1 and layer.weights.nbytes > _COPIED_BYTES:
-            return None
         weights = rw.constant(layer.weights * _along_weights(scale, layer), x.dtype, name=weights.name)
         bias = None if bias is None else bias * scale
     if shift is not None:

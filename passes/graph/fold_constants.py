@@ -1,12 +1,22 @@
 """Evaluates nodes whose operands are all constants."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from npulab.interp import run_node, running
 from npulab.interp.backend.kernel import KERNELS
-from npulab.ir import Array, Node, Value
+from npulab.ir import Array, Graph, Node, Value
+from npulab.ir.analysis.effects import is_repeatable
 from npulab.ir.core.marks import NO_TASK
-from npulab.passes.rewrite import Replacement, RewritePass, Rewriter
+from npulab.ir.core.types import MAX_CARRIED
+from npulab.passes.allowance import Allowance
+from npulab.passes.base import Context
+from npulab.passes.graph.common_subexpressions import CommonSubexpressions
+from npulab.passes.graph.portable import is_correctly_rounded, is_portable
+from npulab.passes.graph.tensor_rewrite import TensorRewrite
+from npulab.passes.rewrite import Effect, Replacement, Rewriter
 from npulab.support.errors import ExecutionError, LimitError
 
 # The first marks a weight as quantized, the second is a copy that a memory plan needs, and the third may never end.
@@ -14,37 +24,104 @@ _KEPT = ("DequantizeLinear", "TensorMove", "Loop")
 
 
 @dataclass(frozen=True)
-class FoldConstants(RewritePass):
-    """Evaluate nodes whose operands are all constants, unless that makes the model larger by `max_growth` bytes."""
+class FoldConstants(TensorRewrite):
+    """Evaluate nodes whose operands are all constants, where all runtimes agree and the model does not grow by it."""
 
     name = "fold-constants"
     exact = True
     repeats = False
+    runs_below_graph_level = True
+    # How many bytes this pass may add to the whole model, in place of the little that the pipeline allows.
+    max_growth: int | None = None
 
-    max_growth: int = 2**20
+    def run(self, graph: Graph, context: Context) -> Graph:
+        if self.max_growth is not None or context.allowance is None:
+            context = replace(context, allowance=Allowance(graph, spare_bytes=self.max_growth))
+        return super().run(_SharedConstants().run(graph, context), context)
+
+    def moves_last_bits(self, node: Node) -> bool:
+        return not is_correctly_rounded(node)
 
     def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
-        if any(value.data is None for value in node.operands) or node.op in _KEPT or node.marks.get(NO_TASK):
-            return None
-        if node.op == "Identity":
+        if node.op == "Identity" and is_foldable(node):
             return node.inputs[0]
-        ops = {node.op, *(inner.op for body in node.subgraphs.values() for inner in body.walk())}
-        freed = {value.name: value.type.nbytes for value in node.operands if rw.uses(value) == node.inputs.count(value)}
-        budget = self.max_growth + sum(freed.values())
-        if ops - KERNELS.keys() or sum(value.type.nbytes for value in node.outputs if value.type.is_static) > budget:
-            return None
-        try:
-            with running():
-                results = run_node(node, [value and value.data for value in node.inputs])
-        except (ExecutionError, LimitError) as error:
-            rw.context.note(f"not folded: {error}")
-            return None
-        if sum(result.nbytes for result in results) > budget and not all(v.type.is_static for v in node.outputs):
-            return None
-        return [_constant(rw, value, result) for value, result in zip(node.outputs, results)]
+        assert rw.context.allowance is not None
+        results = evaluated(node, rw, rw.context.allowance.spare_bytes + _padding(node))
+        with running():
+            return as_constants(node, results, rw) if results and is_portable(node, results) else None
+
+    def pays_for(self, node: Node, effect: Effect, rw: Rewriter, allowance: Allowance) -> bool:
+        # The device needs its weights in their layouts, padding and all.
+        return node.op == "TransData" or node.name in rw.once(_cutting_nodes) or allowance.spend(effect.growth)
 
 
-def _constant(rw: Rewriter, old: Value, array: Array) -> Value:
+@dataclass(frozen=True)
+class _SharedConstants(CommonSubexpressions):
+    """Layers that share a weight each transpose it. Once merged, that is folded at no cost."""
+
+    def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
+        if not all(value.name in rw.once(_constant_values) for value in node.operands):
+            return None
+        return node.inputs[0] if node.op == "Identity" else super().rewrite(node, rw)
+
+
+def is_foldable(node: Node) -> bool:
+    if any(value.data is None for value in node.operands) or node.marks.get(NO_TASK) or not is_repeatable(node):
+        return False
+    ops = {node.op, *(inner.op for body in node.subgraphs.values() for inner in body.walk())}
+    return ops.isdisjoint(_KEPT) and ops <= KERNELS.keys() and not _widens_weights(node)
+
+
+def evaluated(node: Node, rw: Rewriter, room: int) -> Sequence[Array]:
+    """The node's results, unless it is not to be folded or they need over `room` more bytes than its operands."""
+    if not is_foldable(node):
+        return ()
+    room += sum(value.type.nbytes for value in node.operands) + 8 * MAX_CARRIED
+    if sum(value.type.nbytes for value in node.outputs if value.type.is_static) > room:
+        return ()
+    try:
+        with running():
+            results = run_node(node, [value and value.data for value in node.inputs])
+    except (ExecutionError, LimitError) as error:
+        rw.context.note(f"not folded: {error}")
+        return ()
+    return results if all(v.type.is_static for v in node.outputs) or sum(r.nbytes for r in results) <= room else ()
+
+
+def as_constants(node: Node, results: Sequence[Array], rw: Rewriter) -> list[Value]:
     # A view of a constant is shared as it is; a strided one would slow every reader.
-    new = rw.constant(array if array.flags.c_contiguous else array.copy())
-    return replace(new, type=replace(new.type, format=old.type.format, origin=old.type.origin))
+    made = [rw.constant(array if array.flags.c_contiguous else array.copy()) for array in results]
+    return [
+        replace(new, type=replace(new.type, format=old.type.format, origin=old.type.origin))
+        for old, new in zip(node.outputs, made)
+    ]
+
+
+def _widens_weights(node: Node) -> bool:
+    """Weights are stored narrow on purpose."""
+    source = node.operands[0].type if node.op == "Cast" else None
+    return source is not None and source.size > MAX_CARRIED and node.output.type.nbytes > source.nbytes
+
+
+def _padding(node: Node) -> int:
+    return node.output.type.nbytes if node.op == "TransData" else 0
+
+
+def _constant_values(graph: Graph) -> set[str]:
+    known = set(graph.constants)
+    for node in graph.nodes:
+        if all(value.name in known for value in node.operands):
+            known.update(value.name for value in node.outputs)
+    return known
+
+
+def _cutting_nodes(graph: Graph) -> set[str]:
+    """The nodes that cut one weight into pieces between them. None frees it alone, but together they do."""
+    names: set[str] = set()
+    for name, weight in graph.constants.items():
+        readers = graph.consumers[name]
+        if len(readers) > 1 and all(map(is_foldable, readers)):
+            pieces = [value.type for node in readers for value in node.outputs]
+            if all(piece.is_static for piece in pieces) and sum(piece.nbytes for piece in pieces) <= weight.type.nbytes:
+                names.update(node.name for node in readers)
+    return names

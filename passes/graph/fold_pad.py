@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from npulab.ir import Node, Value, dims
 from npulab.ir.ops.rules import int_list
-from npulab.passes.graph.tensor_rewrite import TensorRewrite, operand, scalar, with_attrs
+from npulab.passes.graph.matching import operand, scalar, with_attrs
+from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
 
@@ -17,6 +18,9 @@ class FoldPad(TensorRewrite):
 
     name = "fold-pad"
     changes_special_values = True  # a runtime may skip its own padding, which an infinite weight would show
+
+    def moves_last_bits(self, node: Node) -> bool:
+        return False  # it only adds zeros in another place
 
     def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
         pad = rw.producer(node.operands[0], "Pad") if node.op in ("Conv", "AveragePool", "MaxPool") else None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from npulab.ir import Node, Value
 from npulab.ir.ops.reduce import reduced_axes
 from npulab.ir.ops.rules import int_list
-from npulab.passes.graph.tensor_rewrite import VIEWS, known_shape, operand, scalar
+from npulab.passes.graph.matching import VIEWS, known_shape, operand, scalar
 from npulab.passes.rewrite import Rewriter
 
 # No formula of interest is deeper, and the limit keeps rewriting linear.

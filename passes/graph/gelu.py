@@ -26,6 +26,7 @@ class Gelu(TensorRewrite):
     """Fuse a float32 `x / 2 * (1 + erf(x / sqrt(2)))`, or its tanh form, however it is bracketed."""
 
     name = "gelu"
+    fuses = True
 
     def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
         if node.op not in ("Mul", "Div", "Add") or node.output.dtype != dtypes.FLOAT32:

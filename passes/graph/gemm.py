@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from npulab.ir import Node, Value
-from npulab.passes.graph.tensor_rewrite import WIDE_FLOATS, TensorRewrite, either_order, keeps_shape
+from npulab.passes.graph.matching import WIDE_FLOATS, either_order, keeps_shape
+from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.graph.transposes import permutation
 from npulab.passes.rewrite import Replacement, Rewriter
 

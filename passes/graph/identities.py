@@ -9,7 +9,8 @@ from npulab.ir import Node, Trait, Value, has_trait
 from npulab.ir.core import dtypes
 from npulab.ir.ops.rules import int_list
 from npulab.passes.graph.doubtful_sizes import sizes_hold
-from npulab.passes.graph.tensor_rewrite import TensorRewrite, either_order, keeps_shape, operand, same_shape, uniform
+from npulab.passes.graph.matching import either_order, keeps_shape, operand, same_shape, uniform
+from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
 # The operand that changes nothing. Of the two float zeros only one does, since -0 + 0 is +0.

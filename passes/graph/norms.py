@@ -10,7 +10,8 @@ import numpy as np
 from npulab.ir import Node, Value, dims
 from npulab.ir.core import dtypes
 from npulab.passes.graph.formulas import ROUNDING, Reduction, lines_up, node_product, product, reduction, unviewed
-from npulab.passes.graph.tensor_rewrite import TensorRewrite, either_order, scalar, uniform, with_attrs
+from npulab.passes.graph.matching import either_order, scalar, uniform, with_attrs
+from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
 _NORMS = ("LayerNormalization", "RMSNormalization")
@@ -21,6 +22,7 @@ class Norms(TensorRewrite):
     """Fuse a float32 layer or RMS norm over the last axes, with its scale and bias."""
 
     name = "norms"
+    fuses = True
     changes_special_values = True  # Flax's variance is clamped with Max, and a runtime may let that hide a NaN
 
     def rewrite(self, node: Node, rw: Rewriter) -> Replacement:

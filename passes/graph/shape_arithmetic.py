@@ -11,7 +11,8 @@ import numpy as np
 from npulab.ir import Graph, Node, SymDim, Trait, Value, has_trait
 from npulab.ir.core import dtypes
 from npulab.passes.graph.doubtful_sizes import sizes_hold
-from npulab.passes.graph.tensor_rewrite import TensorRewrite, reshape_target
+from npulab.passes.graph.matching import reshape_target
+from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
 Places = dict[SymDim, tuple[Value, int]]
@@ -57,10 +58,14 @@ def _places(graph: Graph) -> Places:
     return places
 
 
+def _input_names(graph: Graph) -> set[str]:
+    return {value.name for value in graph.inputs}
+
+
 def _is_direct(node: Node, rw: Rewriter) -> bool:
     """Whether the node already is as short a way from the inputs' shapes as `_pieces` would make."""
     if node.op == "Shape":
-        return node.operands[0] in rw.graph.inputs
+        return node.operands[0].name in rw.once(_input_names)
     sources = [rw.producer(value, "Shape") for value in node.operands if value.data is None]
     return node.op in ("Squeeze", "Concat") and all(source and _is_direct(source, rw) for source in sources)
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from dataclasses import dataclass
+from itertools import accumulate, takewhile
 
-from npulab.ir import Node, Value
+from npulab.ir import Graph, Node, Value
 from npulab.ir.ops.movement import slice_of
 from npulab.ir.ops.rules import int_list
 from npulab.passes.graph.doubtful_sizes import sizes_hold
-from npulab.passes.graph.tensor_rewrite import TensorRewrite, operand
+from npulab.passes.graph.matching import operand
+from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
 # An axis to its start, end and step.
@@ -95,19 +98,24 @@ def _from_piece(concat: Node, bounds: Bounds, rw: Rewriter) -> Value | None:
     wanted = _indices(size, bounds[axis]) if type(size) is int and axis in bounds else None
     if not wanted:
         return None
-    start = 0
-    for piece in concat.operands:
-        length = piece.shape[axis] if piece.shape else None
-        if type(length) is not int:
-            return None
-        inside = range(wanted.start - start, wanted.stop - start, wanted.step)
-        if 0 <= inside[0] < length and 0 <= inside[-1] < length:
-            others = {other: each for other, each in bounds.items() if other != axis}
-            return _sliced(
-                piece, others if inside == range(length) else bounds | {axis: _as_bounds(inside, length)}, rw
-            )
-        start += length
-    return None
+    table = rw.once(_piece_starts)
+    if concat not in table:
+        lengths = [piece.shape[axis] if piece.shape else None for piece in concat.operands]
+        table[concat] = list(accumulate(takewhile(lambda length: type(length) is int, lengths), initial=0))  # type: ignore[arg-type]
+    starts = table[concat]
+    place = bisect_right(starts, wanted[0]) - 1
+    if place + 1 == len(starts) or not starts[place] <= wanted[-1] < starts[place + 1]:
+        return None
+    piece, start, length = concat.inputs[place], starts[place], starts[place + 1] - starts[place]
+    assert piece is not None
+    inside = range(wanted.start - start, wanted.stop - start, wanted.step)
+    others = {other: each for other, each in bounds.items() if other != axis}
+    return _sliced(piece, others if inside == range(length) else bounds | {axis: _as_bounds(inside, length)}, rw)
+
+
+def _piece_starts(graph: Graph) -> dict[Node, list[int]]:
+    """Filled as Concats are met: where each piece starts, as far as the lengths are known."""
+    return {}
 
 
 def _simpler_concat(node: Node, rw: Rewriter) -> Value | None:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from npulab.ir import Node, Value
 from npulab.passes.graph.formulas import Reduction, lines_up, node_product, reduction, unviewed
-from npulab.passes.graph.tensor_rewrite import WIDE_FLOATS, TensorRewrite, scalar
+from npulab.passes.graph.matching import WIDE_FLOATS, scalar
+from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
 
@@ -16,6 +17,7 @@ class Softmax(TensorRewrite):
     """Fuse a softmax that subtracts its maximum. One that does not overflows where the op would not, and stays."""
 
     name = "softmax"
+    fuses = True
     changes_special_values = True  # a runtime's own Softmax may treat a row of infinities in another way
 
     def rewrite(self, node: Node, rw: Rewriter) -> Replacement:

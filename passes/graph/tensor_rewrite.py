@@ -1,87 +1,74 @@
-"""What the built-in rules share: their base class, and readers of constants and shapes."""
+"""The base of the built-in rules. It holds each to what `npulab opt` promises of the model that it saves."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar
 
-from npulab.ir import Array, Dim, Graph, Node, Shape, Value
-from npulab.ir.core import dtypes
+from npulab.ir import Graph, Node, Trait, has_trait
+from npulab.ir.analysis.discontinuity import fragile_values, has_fragile_results
+from npulab.ir.analysis.labels import retied, untied
+from npulab.ir.core.dtypes import REALS
+from npulab.passes.allowance import Allowance
 from npulab.passes.base import Context
-from npulab.passes.rewrite import RewritePass, Rewriter
-
-AFFINE = ("Add", "Sub", "Mul", "Div")
-VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-# In a narrower float, a step that a rewrite skips or reorders may be the one that overflows.
-WIDE_FLOATS = frozenset({dtypes.FLOAT32, dtypes.FLOAT64})
+from npulab.passes.rewrite import Effect, Replacement, RewritePass, Rewriter, map_subgraphs, sweep_until_done
 
 
 @dataclass(frozen=True)
 class TensorRewrite(RewritePass):
-    """A rule for the graph level alone. Further down, shapes describe storage and a copy may be there on purpose."""
+    """A rule's result is taken only if it flips no discontinuous op, fits the opset, and makes nothing larger."""
+
+    # Further down, shapes describe storage and a copy may be there on purpose.
+    runs_below_graph_level: ClassVar[bool] = False
+    # It makes one op of many pieces, which is a loss if a piece stays for another reader.
+    fuses: ClassVar[bool] = False
+    # A runtime sums a product in an order of its own, so the last bits behind one were never certain.
+    rounding_fades_at: ClassVar[Trait] = Trait.MATMUL | Trait.CONVOLUTION
+
+    def moves_last_bits(self, node: Node) -> bool:
+        """Whether rewriting the node may round its result another way."""
+        return not self.exact
+
+    def pays_for(self, node: Node, effect: Effect, rw: Rewriter, allowance: Allowance) -> bool:
+        return allowance.spend(effect.growth)
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        return super().run(graph, context) if graph.level == "graph" else graph
+        if graph.level != "graph" and not self.runs_below_graph_level:
+            return graph
+        context = replace(context, allowance=context.allowance or Allowance(graph))
+        return retied(self._rewritten(untied(graph), context, False), graph)
+
+    def _rewritten(self, graph: Graph, context: Context, has_fragile_outputs: bool) -> Graph:
+        fragile = fragile_values(graph, has_fragile_outputs, self.rounding_fades_at)
+        holders = (
+            node for node in graph.nodes if has_trait(node, Trait.CONTROL) and has_fragile_results(node, fragile)
+        )
+        bodies = {body for node in holders for body in node.subgraphs.values()}
+        graph = map_subgraphs(graph, lambda body: self._rewritten(body, context, body in bodies))
+        return sweep_until_done(graph, partial(self._guarded, fragile), context, self.repeats)
+
+    def _guarded(self, fragile: set[str], node: Node, rw: Rewriter) -> Replacement:
+        if fragile and any(value.name in fragile for value in node.outputs) and self.moves_last_bits(node):
+            return None
+        if (result := self.rewrite(node, rw)) is None:
+            return None
+        effect, allowance = rw.effect(node, result), rw.context.allowance
+        assert allowance is not None
+        if self.fuses and _leaves_pieces(effect, rw):
+            return None
+        return result if allowance.admits(node, effect.added) and self.pays_for(node, effect, rw, allowance) else None
 
 
-def operand(node: Node, index: int) -> Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
-
-
-def either_order(node: Node) -> list[tuple[Value, Value]]:
-    a, b = node.operands
-    return [(a, b), (b, a)]
-
-
-def scalar(value: Value | None) -> Any:
-    """The number in a constant of one element, or None."""
-    return value.data.item() if value and value.data is not None and value.data.size == 1 else None
-
-
-def uniform(value: Value) -> Any:
-    """The number that fills a constant, bit for bit, or None."""
-    data = value.data
-    if data is None or data.size == 0 or data.flat[0] != data.flat[-1]:
-        return None
-    return data.flat[0].item() if data.tobytes() == data.flat[0].tobytes() * data.size else None
-
-
-def split_constant(node: Node) -> tuple[Value, Array] | None:
-    """The other operand and the constant of a commutative node, or of one with the constant on its right."""
-    orders = either_order(node)[: 2 if node.op in ("Add", "Mul") else 1]
-    return next(((x, other.data) for x, other in orders if other.data is not None and x.data is None), None)
-
-
-def known_shape(value: Value) -> Shape | None:
-    return None if value.shape is None or None in value.shape else value.shape
-
-
-def same_shape(a: Value, b: Value) -> bool:
-    """Whether the shapes are equal for every input. Two unknown sizes need not be."""
-    return known_shape(a) is not None and a.shape == b.shape
-
-
-def keeps_shape(x: Value, other: Value) -> bool:
-    """Whether broadcasting against `other` leaves the shape of x as it is."""
-    if other.shape is None or len(other.shape) > (x.rank or 0):
-        return False
-    pairs = zip(other.shape[::-1], (x.shape or ())[::-1])
-    return all(size == 1 or (type(size) is int and size == own) for size, own in pairs)
-
-
-def reshape_target(x: Value, shape: Sequence[Dim]) -> tuple[list[int], int] | None:
-    """A constant target, and `allowzero`, with which Reshape gives x this shape whatever the symbols are."""
-    if all(type(size) is int for size in shape):
-        return list(shape), int(0 in shape)  # type: ignore[arg-type]
-    if 0 in shape:
-        return None
-    own = dict(enumerate(x.shape or ()))
-    target = [size if type(size) is int else 0 if size and size == own.get(i) else -1 for i, size in enumerate(shape)]
-    # Beside a copied size, which may be 0, a -1 could stand for anything.
-    return (target, 0) if -1 not in target or sum(size <= 0 for size in target) == 1 else None
-
-
-def with_attrs(rw: Rewriter, node: Node, inputs: Sequence[Any], **changes: Any) -> Node:
-    """A node like this one, on other inputs and inferred afresh."""
-    return rw.add(node.op, inputs, {**node.attrs, **changes}, outputs=len(node.outputs))
+def _leaves_pieces(effect: Effect, rw: Rewriter) -> bool:
+    """Whether arithmetic that the fused op does again is still read by another node."""
+    kept = {value for node in effect.added for value in node.operands}
+    pending = [value for node in effect.dropped for value in node.operands]
+    while pending:
+        value = pending.pop()
+        maker = rw.producer(value) if value not in kept and value.dtype in REALS else None
+        if maker and maker not in effect.dropped:
+            if not has_trait(maker, Trait.VIEW):
+                return True
+            pending.append(maker.operands[0])
+    return False

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from npulab.ir import Graph, Node, Trait, Value, has_trait
-from npulab.passes.graph.tensor_rewrite import AFFINE, TensorRewrite, keeps_shape, split_constant, with_attrs
+from npulab.passes.graph.matching import AFFINE, split_constant, with_attrs
+from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
 _AFFINE_STEPS = 6
@@ -54,7 +55,7 @@ def _sunk(node: Node, rw: Rewriter) -> Replacement:
 
 
 def _has_full_size(value: Value, node: Node) -> bool:
-    return all(other.shape == value.shape or keeps_shape(value, other) for other in node.operands)
+    return all(size != 1 or full == 1 for size, full in zip(value.shape or (), node.output.shape or ()))
 
 
 def _scales_convolution(node: Node, sources: dict[Value, Value], rw: Rewriter) -> bool:

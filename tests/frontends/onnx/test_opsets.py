@@ -89,7 +89,7 @@ def built(opset, make, dtype="float32"):
     builder = npulab.GraphBuilder()
     x = builder.input("x", dtype, ("n", 3, 4))
     graph = builder.build(y=make(builder, x))
-    return npulab.Graph(graph.name, graph.inputs, graph.nodes, graph.outputs, marks={"opset": opset})
+    return npulab.Graph(graph.name, graph.inputs, graph.nodes, graph.outputs, marks={"opset": opset, "opset_limit": 99})
 
 
 def int32(*entries):

@@ -34,8 +34,9 @@ def test_unsorted_nodes():
     assert [node.name for node in graph.nodes] == ["c", "a", "b", "y"]
 
 
-def test_an_initializer_listed_as_an_input_is_a_weight():
+def test_an_initializer_that_an_old_file_had_to_list_as_an_input_is_a_weight():
     model = parse(9, "g (float[2] x, float[2] w) => (float[2] y) <float[2] w = {1, 2}> { y = Add(x, w) }")
+    model.ir_version = 3
     graph, _ = round_trip(model)
     assert [value.name for value in graph.inputs] == ["x"]
     weight = graph.constants["w"].data

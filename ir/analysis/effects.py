@@ -1,0 +1,20 @@
+"""Tells the nodes whose results follow from their operands."""
+
+from __future__ import annotations
+
+from npulab.ir.core.definition import OPS
+from npulab.ir.core.graph import Node
+
+
+def is_repeatable(node: Node) -> bool:
+    """Whether the same operands surely give the same results: nothing in it is opaque, or may draw random numbers."""
+    inner = (each for body in node.subgraphs.values() for each in body.walk())
+    return all(each.op in OPS and not _may_draw(each) for each in (node, *inner))
+
+
+def _may_draw(node: Node) -> bool:
+    if node.op != "Dropout":
+        return False
+    ratio, training = (*node.inputs, None, None)[1:3]
+    is_off = training is None or any(v and v.data is not None and not v.data.any() for v in (ratio, training))
+    return not is_off
