@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from npulab.ir import Graph
+from npulab.ir.analysis.defaults import with_frozen_defaults
+from npulab.ir.formats.opset import allowing_opset
 from npulab.support.errors import InputError
 from npulab.support.files import PathLike
 from npulab.support.guard import expanded
@@ -18,8 +20,16 @@ _FORMATS = (".onnx", ".onnxtxt", ".npug")
 _DEMO = "demo:"
 
 
-def load(source: PathLike | ModelProto) -> Graph:
-    """Open a .onnx, .onnxtxt or .npug file, an `onnx.ModelProto`, or a built-in model such as "demo:mlp"."""
+def load(source: PathLike | ModelProto, *, freeze_defaults: bool = False) -> Graph:
+    """Open a .onnx, .onnxtxt or .npug file, an `onnx.ModelProto`, or a built-in model such as "demo:mlp".
+
+    `freeze_defaults` makes a constant of each input that has a default value.
+    """
+    graph = _opened(source)
+    return with_frozen_defaults(graph) if freeze_defaults else graph
+
+
+def _opened(source: PathLike | ModelProto) -> Graph:
     if isinstance(source, str) and source.startswith(_DEMO):
         from npulab.demos import demo
 
@@ -36,10 +46,11 @@ def load(source: PathLike | ModelProto) -> Graph:
     return onnx.load_binary(path) if suffix == ".onnx" else onnx.load_text(path)
 
 
-def save(graph: Graph, path: PathLike, *, external_data: bool | None = None) -> None:
+def save(graph: Graph, path: PathLike, *, external_data: bool | None = None, opset: int | None = None) -> None:
     """Write a .onnx, .onnxtxt or .npug file. A failure leaves what was there before.
 
     `external_data` puts a .onnx file's weights in PATH.data. By default that happens past 2 GB.
+    An ONNX model keeps its source's opset, unless `opset` allows another.
     """
     if not isinstance(graph, Graph):
         raise InputError(f"save takes a graph and then a path, not a {type(graph).__name__}")
@@ -48,6 +59,7 @@ def save(graph: Graph, path: PathLike, *, external_data: bool | None = None) -> 
     path, suffix = path_and_format(path, "write")
     if external_data and suffix != ".onnx":
         raise InputError(f"only .onnx files have external data, not {suffix} files")
+    graph = allowing_opset(graph, opset)
     if suffix == ".npug":
         from npulab.ir.formats.npug import save_npug
 

@@ -20,7 +20,7 @@ from npulab.viz.page import fitted, page, section, suffix_of, text, wide
 from npulab.viz.plot_latency import plot_roofline, plot_timeline
 from npulab.viz.plot_storage import plot_buffers, plot_memory
 
-_TONES = {"equivalent": "good", "unchanged": "faint", "different": "bad", "failed": "bad"}
+_TONES = {"equivalent": "good", "unchanged": "faint", "skipped": "faint", "different": "bad", "failed": "bad"}
 _MOST_NOTES, _MOST_ROWS, _MOST_NODES = 20, 12, 14
 
 
@@ -80,6 +80,7 @@ def _banner(result: Result, failure: PassError | None) -> str:
         rest = f"the last graph against the first; {result.verdict.reason}"
     if undone := [step.name for step in result.steps if step.rolled_back]:
         rest += f". Rolled back as inconclusive: {', '.join(undone)}"
+    rest += "".join(f". {note[0].upper()}{note[1:]}" for note in result.notes)
     return f'<p class="banner {tone}"><b>{head}</b>: {text(rest)}</p>'
 
 

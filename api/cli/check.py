@@ -18,6 +18,7 @@ def command(
     ranges: options.RangeOption = None,
     special_values: options.SpecialOption = False,
     exact: Annotated[bool, typer.Option("--exact", help="Allow no rounding differences.")] = False,
+    freeze_defaults: options.FreezeOption = False,
     budget: options.BudgetOption = None,
     counterexample: Annotated[str | None, typer.Option(metavar="FILE.npz", help="Save the failing inputs.")] = None,
     reduce: Annotated[str | None, typer.Option(metavar="FOLDER", help="Save a failing pair, cut down.")] = None,
@@ -36,7 +37,8 @@ def command(
         from npulab.fuzz.bug_report import report_files
 
         claim_folder(reduce, report_files(["before", "after"]))
-    graphs, samples = (load(before), load(after)), [load_arrays(path) for path in inputs or ()]
+    graphs = load(before, freeze_defaults=freeze_defaults), load(after, freeze_defaults=freeze_defaults)
+    samples = [load_arrays(path) for path in inputs or ()]
 
     from npulab.equiv import AccuracyWarning, check
 

@@ -38,6 +38,10 @@ def command(
     ] = None,
     shape: options.ShapeOption = None,
     to: Annotated[str, typer.Option(metavar="graph|device|kernel|tile", help="The level to lower it to.")] = "graph",
+    opset: Annotated[
+        int | None, typer.Option(metavar="N", help="The newest ONNX opset to use. By default it is the source's.")
+    ] = None,
+    freeze_defaults: options.FreezeOption = False,
     passes: Annotated[
         list[str] | None,
         typer.Option("--passes", "-p", metavar="A,B", help="Built-in names, FILE.py:NAME, or default."),
@@ -68,7 +72,7 @@ def command(
     if output and path_and_format(output, "write")[1] != ".npug" and to in ("device", "kernel", "tile"):
         raise InputError(f"ONNX cannot hold the {to} level; save it as {Path(output).stem}.npug")
     with working("loading"):
-        graph, samples = load(model), [load_arrays(path) for path in inputs or ()]
+        graph, samples = load(model, freeze_defaults=freeze_defaults), [load_arrays(path) for path in inputs or ()]
     if output:
         require_savable(graph, output)
     names = options.parse_passes(passes)
@@ -84,6 +88,7 @@ def command(
                 to,
                 chip,
                 shapes,
+                opset=opset,
                 strict=strict,
                 special_values=special_values,
                 inputs=samples,

@@ -32,6 +32,9 @@ RangeOption = Annotated[
     list[str] | None, typer.Option("--range", metavar="NAME=LOW:HIGH", help="The values that an input can take.")
 ]
 SpecialOption = Annotated[bool, typer.Option("--special-values", help="Count NaN, infinity and the sign of zero.")]
+FreezeOption = Annotated[
+    bool, typer.Option("--freeze-defaults", help="Make a constant of each input that has a default value.")
+]
 BudgetOption = Annotated[float | None, typer.Option(metavar="SECONDS", help="Give up a check as inconclusive by then.")]
 
 

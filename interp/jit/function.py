@@ -104,15 +104,16 @@ class JaxFunction:
         return {value.name: result for value, result in zip(graph.outputs, _CALLERS[compiled](traced))}
 
     def _by_name(self, inputs: tuple[Any, ...]) -> Mapping[str, Any]:
-        names = [value.name for value in self._graph.inputs]
+        names, defaults = [value.name for value in self._graph.inputs], self._graph.defaults
+        needed = [name for name in names if name not in defaults]
         if len(inputs) == 1 and isinstance(inputs[0], Mapping):
             require_known_inputs(self._graph, inputs[0])
-            if missing := [name for name in names if name not in inputs[0]]:
+            if missing := [name for name in needed if name not in inputs[0]]:
                 raise InputError(f"no array was given for the input {', '.join(map(repr, missing))}")
-            return inputs[0]
-        if len(inputs) != len(names):
-            raise InputError(f"the graph takes {len(names)} inputs ({', '.join(names)}), not {len(inputs)}")
-        return dict(zip(names, inputs))
+            return {**defaults, **inputs[0]}
+        if len(inputs) not in (len(names), len(needed)):
+            raise InputError(f"the graph takes {len(needed)} inputs ({', '.join(needed)}), not {len(inputs)}")
+        return {**defaults, **dict(zip(needed if len(inputs) == len(needed) else names, inputs))}
 
     def _read(self, value: Value, given: Any) -> Tensor:
         array = given if isinstance(given, jax.Array) else np.asarray(given)

@@ -7,7 +7,6 @@ from onnx_oracle import parse, session
 
 import npulab
 from npulab.frontends.onnx import to_onnx
-from npulab.ir.analysis.defaults import with_frozen_defaults
 
 COOLED = """g (float[n, 4] x, float heat) => (float[n, 4] y) <float heat = {1}> { t = Div(x, heat) y = Softmax(t) }"""
 X = np.arange(4, dtype="f")[None]
@@ -26,6 +25,7 @@ def test_an_input_with_a_default_value_can_be_fed_or_left_out(feeds):
     np.testing.assert_array_equal(session(through_passes(source)).run(None, feeds)[0], expected)
     for mode in ("step", "jit"):
         np.testing.assert_allclose(npulab.run(npulab.load(source), feeds, mode)["y"], expected, 1e-6)
+    np.testing.assert_allclose(npulab.to_jax(npulab.load(source))(*feeds.values())["y"], expected, 1e-6)
 
 
 def test_the_checker_tries_default_values_and_others():
@@ -38,7 +38,7 @@ def test_the_checker_tries_default_values_and_others():
 def test_default_values_are_frozen_on_request_and_before_ir_version_4():
     graph = npulab.load(source := parse(17, COOLED))
     assert "--freeze-defaults" in str(npulab.optimize(graph, check=False))
-    assert [node.op for node in npulab.optimize(with_frozen_defaults(graph)).graph.nodes] == ["Softmax"]
+    assert [node.op for node in npulab.optimize(npulab.load(source, freeze_defaults=True)).graph.nodes] == ["Softmax"]
     source.ir_version = 3
     assert [value.name for value in npulab.load(source).inputs] == ["x"]
 
