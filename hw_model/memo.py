@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from functools import lru_cache
+from typing import Any, Generic, TypeVar
 
 from npulab.ir import OPS, Node, Value
 from npulab.ir.core.graph import fingerprint
 
 T = TypeVar("T")
 _LIMIT = 50_000
-_ALL: list[dict[Hashable, object]] = []
+_ALL: list[Memo[Any]] = []
 
 
 def signature(node: Node, inputs: tuple[Value | None, ...]) -> Hashable | None:
@@ -28,20 +29,18 @@ def signature(node: Node, inputs: tuple[Value | None, ...]) -> Hashable | None:
 
 class Memo(Generic[T]):
     def __init__(self) -> None:
-        self._results: dict[Hashable, T] = {}
-        _ALL.append(self._results)  # type: ignore[arg-type]
+        # An empty list for each new key, which `get` fills: `make` can be no part of the key.
+        self._slot = lru_cache(_LIMIT)(lambda key: list[T]())
+        _ALL.append(self)
 
     def get(self, key: Hashable | None, make: Callable[[], T]) -> T:
-        if key is None:
-            return make()
-        if (result := self._results.get(key)) is None:
-            if len(self._results) >= _LIMIT:
-                self._results.clear()
-            result = self._results[key] = make()
-        return result
+        slot = [] if key is None else self._slot(key)
+        if not slot:
+            slot.append(make())
+        return slot[0]
 
 
 def forget() -> None:
     """Empty every cache, so that a benchmark can time new queries."""
-    for results in _ALL:
-        results.clear()
+    for memo in _ALL:
+        memo._slot.cache_clear()

@@ -182,14 +182,11 @@ def _distance(left: Spot, right: Spot) -> float:
 
 
 def _place(row: list[Spot], wishes: Sequence[float]) -> None:
-    """The nearest places to the wishes that keep the order and the gaps: pooling of adjacent violators."""
+    """The nearest places to the wishes that keep the order and the gaps."""
+    from scipy.optimize import isotonic_regression  # slow to import, and printing a graph needs none of it
+
     offsets = list(accumulate(starmap(_distance, pairwise(row)), initial=0.0))
-    pools: list[tuple[float, float, int]] = []  # place, weight, spots
-    for spot, wish, offset in zip(row, wishes, offsets):
-        place, weight, count = wish - offset, 0.02 if spot.is_lane else 1.0, 1
-        while pools and pools[-1][0] > place:
-            other, heft, held = pools.pop()
-            place, weight, count = (place * weight + other * heft) / (weight + heft), weight + heft, count + held
-        pools.append((place, weight, count))
-    for spot, offset, place in zip(row, offsets, (place for place, _, count in pools for _ in range(count))):
+    weights = [0.02 if spot.is_lane else 1.0 for spot in row]
+    places = isotonic_regression([wish - offset for wish, offset in zip(wishes, offsets)], weights=weights).x
+    for spot, offset, place in zip(row, offsets, places.tolist()):
         spot.x = place + offset

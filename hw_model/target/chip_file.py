@@ -15,6 +15,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import tomli_w
+
 from npulab.hw_model.target.chip import BUFFERS, FIGURES, Accuracy, Chip
 from npulab.hw_model.target.coefficients import EFFECTS
 from npulab.support.errors import InputError
@@ -54,19 +56,12 @@ def load_chip(chip: ChipLike = "910b2", /, **changes: Any) -> Chip:
 
 def save_chip(chip: ChipLike, path: PathLike) -> None:
     """Write a chip file that has every figure, and needs no base."""
-
-    def lines(table: Mapping[str, Any]) -> list[str]:
-        return [f"{name} = {json.dumps(item, ensure_ascii=False)}" for name, item in table.items()]
-
     chip = load_chip(chip)
     figures, effects = {name: getattr(chip, name) for name in FIGURES}, asdict(chip.coefficients)
-    text = lines({"version": VERSION, "name": chip.name, "fitted_on": chip.fitted_on})
-    text += lines({"digest": _digest(figures | effects)})
-    text += lines({name: _spelled(name, figure) for name, figure in figures.items()})
-    text += ["", "[sources]", *lines(chip.sources), "", "[coefficients]", *lines(effects)]
-    for accuracy in chip.accuracy:
-        text += ["", "[[accuracy]]", *lines(asdict(accuracy))]
-    write_text(path, "\n".join(text) + "\n")
+    table = {"version": VERSION, "name": chip.name, "fitted_on": chip.fitted_on, "digest": _digest(figures | effects)}
+    table |= {name: _spelled(name, figure) for name, figure in figures.items()}
+    table |= {"sources": dict(chip.sources), "coefficients": effects, "accuracy": list(map(asdict, chip.accuracy))}
+    write_text(path, tomli_w.dumps(table))
 
 
 def _digest(numbers: Mapping[str, Any]) -> str:
