@@ -1,5 +1,6 @@
 """Reads and writes files with one-line errors, and never leaves half of one behind."""
 
+import io
 import os
 import secrets
 import shutil
@@ -33,8 +34,9 @@ def read_bytes(path: PathLike, most: int = -1) -> bytes:
 
 
 def read_text(path: PathLike) -> str:
+    """With "\\n" for any kind of line end."""
     try:
-        return read_bytes(path).decode("utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path)), "utf-8-sig").read()
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 

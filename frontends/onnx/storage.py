@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import mmap
 from contextlib import suppress
 from pathlib import Path
@@ -39,7 +38,7 @@ def load_binary(path: Path) -> Graph:
 
 
 def load_text(path: Path) -> Graph:
-    text = io.StringIO(read_text(path), newline=None).read()
+    text = read_text(path)
     try:
         model = onnx.parser.parse_model(text)
     except _TEXT_ERRORS as error:

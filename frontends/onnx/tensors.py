@@ -71,10 +71,21 @@ def read_tensor(tensor: TensorProto, model_path: Path | None) -> Array:
         if dtypes.BITS[kind.dtype] >= 8:
             return _frozen(content.view(kind.dtype).reshape(kind.static_shape))
         tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=content.tobytes())
+    if model_path and model_path.suffix.lower() == ".onnxtxt":
+        _require_in_range(tensor, kind.dtype, owner)
     try:
         return dtypes.frozen_copy(numpy_helper.to_array(tensor))
     except (ValueError, IndexError):
         raise InputError(f"the data of {owner} does not fit its type, {kind}") from None
+
+
+def _require_in_range(tensor: TensorProto, dtype: DType, owner: str) -> None:
+    """Text puts a narrow number into a wide field, from which it would be read modulo the type's size."""
+    bits, typed = max(dtypes.BITS[dtype], 8), tensor.int32_data or tensor.uint64_data
+    least = -(2 ** (bits - 1)) if dtype.kind == "i" else 0
+    if (wrong := next((number for number in typed if not least <= number < least + 2**bits), None)) is not None:
+        note = "; ONNX text gives such floats by their bits" * (dtype in dtypes.FLOATS)
+        raise InputError(f"{owner} has the element {wrong}, which {dtype.name} cannot hold{note}")
 
 
 def read_sparse_tensor(sparse: SparseTensorProto, model_path: Path | None) -> Array:

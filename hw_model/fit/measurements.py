@@ -33,6 +33,7 @@ _TITLES = {
 _REQUIRED = ("op", "input_shapes", "input_dtypes", "output_shapes", "duration_us")
 _DTYPES = {"float": "float32", "bf16": "bfloat16", "double": "float64", "fp16": "float16", "half": "float16"}
 _BLANK = ("", "n/a")
+_TWO_WAYS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,14 @@ def read_measurements(path: PathLike) -> tuple[list[Measurement], Counter[str]]:
     """The kernels, with repeats merged by their median, and how many rows were left out for which reason."""
     repeats: dict[Measurement, list[float]] = defaultdict(list)
     skipped: Counter[str] = Counter()
-    for line, cells, delimiter in _rows(path):
+    rows = list(_rows(path))
+    signs = {sign for _, cells, _ in rows if (sign := _decimal_sign(cells["duration_us"]))}
+    for line, cells, delimiter in rows:
         if cells["input_shapes"].lower() in _BLANK or cells["output_shapes"].lower() in _BLANK:
             skipped["no shapes"] += 1
             continue
         try:
-            row = _measurement(cells, delimiter)
+            row = _measurement(cells, signs or ({",", "."} if delimiter == ";" else {"."}))
         except InputError as error:
             raise InputError(f"{path}, line {line}: {error}") from None
         if row.duration_us:
@@ -71,7 +74,7 @@ def read_measurements(path: PathLike) -> tuple[list[Measurement], Counter[str]]:
 
 
 def _rows(path: PathLike) -> Iterator[tuple[int, dict[str, str], str]]:
-    lines = io.StringIO(read_text(path), newline=None).readlines()
+    lines = io.StringIO(read_text(path)).readlines()
     start, delimiter, columns = _header(path, lines)
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
@@ -104,7 +107,7 @@ def _header(path: PathLike, lines: list[str]) -> tuple[int, str, dict[str, int]]
     raise InputError(f"{path} has no column for {missing}; give a profiler's op_summary or kernel_details, with shapes")
 
 
-def _measurement(cells: Mapping[str, str], delimiter: str) -> Measurement:
+def _measurement(cells: Mapping[str, str], signs: set[str]) -> Measurement:
     def parts(name: str) -> list[str]:
         return [part.strip() for part in cells[name].split(";")] if cells[name] else []
 
@@ -122,7 +125,7 @@ def _measurement(cells: Mapping[str, str], delimiter: str) -> Measurement:
         attrs=json.dumps(_attrs(cells["attrs"]), sort_keys=True),
         chip=cells["chip"],
         source=cells["source"],
-        duration_us=_duration(cells["duration_us"], delimiter),
+        duration_us=_duration(cells["duration_us"], signs),
     )
 
 
@@ -143,16 +146,22 @@ def _attrs(text: str) -> Any:
     return attrs
 
 
-def _duration(text: str, delimiter: str) -> float:
-    """A comma is a decimal sign where semicolons part the cells, and groups thousands where a point follows."""
+def _decimal_sign(text: str) -> str | None:
+    """The sign before the fraction, where the number leaves no doubt."""
+    match = re.search(r"([.,])\d+$", text)
+    return match[1] if match and not _TWO_WAYS.fullmatch(text) else None
+
+
+def _duration(text: str, signs: set[str]) -> float:
+    """`signs` are the decimal signs that the file may have. Any other could group thousands."""
     if text.lower() in _BLANK:
         return 0.0
     plain = text = re.sub(r"(?<=\d)\s(?=\d{3}\b)", "", text)
+    if _TWO_WAYS.fullmatch(text) and text[-4] not in signs:
+        raise InputError(f"the duration {text!r} can be read in two ways; write all with a point and no grouping")
     if re.fullmatch(r"\d{1,3}(,\d{3})+\.\d+", text):
         plain = text.replace(",", "")
     elif re.fullmatch(r"(\d{1,3}(\.\d{3})+|\d+),\d+", text):
-        if delimiter != ";" and re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-            raise InputError(f"the duration {text!r} can be read in two ways; write it with a point and no grouping")
         plain = text.replace(".", "").replace(",", ".")
     try:
         duration = float(plain)

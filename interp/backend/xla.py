@@ -31,7 +31,12 @@ Signature = tuple[tuple[tuple[int, ...], DType] | None, ...]
 
 def on_xla(function: Callable[..., Any], static: Hashable, *arrays: Any) -> tuple[Array, ...]:
     """Run `function(static, *arrays)`, which gives a tuple. `repr(static)` must say all that the code depends on."""
-    return tuple(map(np.asarray, executable(function, static, signature_of(arrays))(*arrays)))
+    return tuple(map(to_numpy, executable(function, static, signature_of(arrays))(*arrays)))
+
+
+def to_numpy(tensor: Any) -> Array:
+    """Waiting first raises where XLA ran out of memory. `np.asarray` alone would abort the process."""
+    return np.asarray(tensor if isinstance(tensor, np.ndarray | np.generic) else tensor.block_until_ready())
 
 
 def signature_of(arrays: Sequence[Any]) -> Signature:

@@ -68,6 +68,21 @@ def test_bad_files_get_one_line(name, content, message, tmp_path):
     assert "\n" not in str(refusal.value) and name in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "fits", "wraps"),
+    [("int8", -128, 128), ("uint8", 255, -1), ("uint32", 2**32 - 1, 2**32), ("int16", 7, 10**5)],
+)
+def test_a_typed_number_is_never_wrapped(tmp_path, dtype, fits, wraps):
+    def load(number):
+        text = TEXT.replace("float", dtype).replace("0.33333334, 1e-42", f"{number}, 1")
+        (tmp_path / "m.onnxtxt").write_text(text)
+        return npulab.load(tmp_path / "m.onnxtxt")
+
+    assert load(fits).constants["w"].data.tolist() == [fits, 1]
+    with pytest.raises(npulab.InputError, match=f"{wraps}, which {dtype} cannot hold"):
+        load(wraps)
+
+
 def test_bad_arguments(graph, tmp_path):
     for call in (
         lambda: npulab.load(graph),

@@ -113,6 +113,7 @@ def with_delimiter(delimiter, decimal="."):
         with_delimiter(";", decimal=","),
         with_delimiter(";", decimal=",").replace("1170", "1\u00a0170"),
         with_delimiter("\t"),
+        with_delimiter("\t", decimal=",").replace("2,25", "2,250"),
     ],
 )
 def test_a_profile_as_people_save_it(tmp_path, text):
@@ -131,6 +132,8 @@ def test_a_profile_as_people_save_it(tmp_path, text):
         (PROFILE.replace("2.25", "fast"), "line 3: the duration must be a number"),
         (PROFILE.replace("2.25", "-2"), "line 3: the duration must be a number"),
         (PROFILE.replace("2.25", '"2,250"'), "line 3: the duration '2,250' can be read in two ways"),
+        (with_delimiter(";", decimal=",").replace("2,25", "2.250"), "line 3: the duration '2.250' can be read in two"),
+        (with_delimiter(";").replace("2.25", "2,250"), "line 3: the duration '2,250' can be read in two"),
         (PROFILE.replace("4096;", "40a6;"), "line 3: a shape is written"),
         (PROFILE[:150], "line 2"),
         (PROFILE.splitlines()[0], "no row with both"),

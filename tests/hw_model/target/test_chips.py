@@ -51,7 +51,7 @@ def test_one_figure_changes_in_python_or_in_text():
     assert load_chip("910b2", ub_bytes="192 KiB") is load_chip("910b2")
 
 
-@pytest.mark.parametrize("prefix, newline", [("", "\n"), ("\ufeff", "\r\n")])
+@pytest.mark.parametrize("prefix, newline", [("", "\n"), ("", "\r"), ("\ufeff", "\r\n")])
 def test_a_file_as_people_save_it(tmp_path, prefix, newline):
     path = tmp_path / "ma puce é.TOML"
     path.write_bytes((prefix + SAMPLE.replace("\n", newline)).encode())

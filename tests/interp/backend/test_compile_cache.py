@@ -103,6 +103,11 @@ def test_editing_an_ops_kernel_file_misses_the_cache(cache, tmp_path):
     assert process(_TANH, PYTHONPATH=str(copy.parent)) == "1.0"
 
 
+def test_a_result_too_large_for_the_machine_raises_and_does_not_abort(cache):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
+        afresh(lambda _, x: (jax.numpy.broadcast_to(x.sum(), (2**50,)),))
+
+
 def test_a_program_from_the_cache_of_jax_does_not_spoil_ours(tmp_path):
     settings = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     process(_TANH, NPULAB_CACHE=str(tmp_path / "first"), **settings)
