@@ -14,7 +14,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -69,11 +69,11 @@ def run_cases(
         with ThreadPoolExecutor(count) as threads, _Processes(timeout) as processes:
             _drain(threads, partial(processes.call, job), left, done)
         for key in left:
-            done(key, Lost("it could not be handed to a worker"))
+            done(key, Lost("no thread could be started for it"))
 
 
 def _call(job: bytes, case: Any) -> Any:
-    """What a case raises is its result, so that any exception from a future is the executor's own."""
+    """What a case raises is its result, so that it is never taken for the executor's going away."""
     try:
         return pickle.loads(job)(case)
     except Exception as error:
@@ -99,14 +99,20 @@ def _drain(
             if not running:
                 return
             key = running.pop(future := ended.get())
-            if not future.cancelled() and isinstance(error := future.exception(), KeyboardInterrupt):
+            error = CancelledError() if future.cancelled() else future.exception()
+            if isinstance(error, KeyboardInterrupt):
                 raise error
-            if not future.cancelled() and future.exception() is None:
+            if error is None or not _has_gone_away(error):
                 del left[key]
-                done(key, future.result())
+                done(key, future.result() if error is None else _lost_to(error))
     finally:
         for future in running:
             future.cancel()
+
+
+def _has_gone_away(error: BaseException) -> bool:
+    is_dasks = type(error).__module__.startswith("distributed.")
+    return is_dasks or isinstance(error, BrokenExecutor | CancelledError | ConnectionError)
 
 
 def _lost_to(error: BaseException) -> Lost:
