@@ -147,6 +147,13 @@ def ceildiv(a: Known, b: Known) -> Known:
     return (a + b - 1) // b
 
 
+def quotient(a: Known, b: Known) -> Known:
+    """Division by a positive number that rounds towards zero, as C's does."""
+    if at_least(a, 0):
+        return a // b
+    return -(-a // b) if at_least(0, a) else _call("quotient", a, b)
+
+
 def minimum(a: Known, b: Known) -> Known:
     return b if at_least(a, b) else a if at_least(b, a) else _symmetric("min", a, b)
 
@@ -197,7 +204,7 @@ def substitute(dim: Dim, sizes: Mapping[str, Known]) -> Dim:
         if not atom.function:
             return sizes.get(atom.text, symbol(atom.text))
         a, b = (substitute(argument, sizes) for argument in atom.arguments)
-        return None if atom.function == "div" and b == 0 else known(FUNCTIONS[atom.function], a, b)
+        return None if atom.function in ("div", "quotient") and b == 0 else known(FUNCTIONS[atom.function], a, b)
 
     return total(product([coefficient, *map(value_of, atoms)]) for atoms, coefficient in dim.terms.items())
 
@@ -266,6 +273,9 @@ def _span(atom: Atom) -> tuple[float, float]:
     if not atom.function:
         return 0, LARGEST_SIZE
     (a_low, a_high), (b_low, b_high) = map(bounds, atom.arguments)
+    if atom.function == "quotient":
+        exact = b_low == b_high > 0 and math.isfinite(a_high - a_low)
+        return (int(a_low / b_low), int(a_high / b_low)) if exact else (-math.inf, math.inf)
     if atom.function == "div":
         if b_low == b_high > 0 and math.isfinite(a_high - a_low):
             return a_low // b_low, a_high // b_low
@@ -276,6 +286,7 @@ def _span(atom: Atom) -> tuple[float, float]:
 
 FUNCTIONS: Mapping[str, Callable[[Known, Known], Known]] = {
     "div": _floordiv,
+    "quotient": quotient,
     "min": minimum,
     "max": maximum,
     "broadcast": stretched,

@@ -154,6 +154,8 @@ FAMILIES = {
         case("Resize", BYTES, None, None, [2, 7, 3], nearest_mode="floor", coordinate_transformation_mode="asymmetric"),
         case("Resize", IMAGE, None, None, [2, 4, 9, 4], mode="linear", coordinate_transformation_mode="align_corners"),
         case("Resize", IMAGE, None, [1.0, 1.0, 2.0, 1.5], mode="cubic", exclude_outside=1),
+        case("Resize", BYTES[None], None, [1.0, 1.0, 2.0, 2.0], mode="linear"),
+        case("Resize", IMAGE, None, [1.0, 1.0, 0.6, 1.1], mode="linear", antialias=1),
     ],
     "sampling": [
         case("GridSample", IMAGE, floats(2, 3, 2, 2)),

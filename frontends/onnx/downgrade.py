@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from itertools import chain, repeat
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
@@ -14,6 +15,7 @@ from npulab.frontends.onnx.upgrade import GRID_MODES, MOVED
 from npulab.ir import OPS, Dim, SymDim, Value, dims
 from npulab.ir.core import dtypes
 from npulab.ir.ops.cann import joint_axis
+from npulab.ir.ops.rules import conflict
 
 Downgrade = Callable[[Draft], None]
 
@@ -24,6 +26,7 @@ _VALUES_SINCE = {
     **{(op, "reduction", how): 18 for op in ("ScatterND", "ScatterElements") for how in ("min", "max")},
 }
 _NEGATIVE_AXES_SINCE = 11
+_EXPAND_SINCE = 8
 _DOWNGRADES: dict[str, tuple[int, Downgrade]] = {}
 
 
@@ -52,7 +55,7 @@ def _move_to_attributes(node: Draft, names: tuple[str, ...]) -> None:
         numbers = known_numbers(value)
         if numbers is None:
             raise TooOld(f"{name} as an input")
-        if name in ("min", "max", "value") and float(np.float32(numbers[0])) != numbers[0]:
+        if name in ("min", "max", "value") and not np.array_equal(np.array(numbers, "f"), numbers, equal_nan=True):
             raise TooOld(f"{name} beyond float32")
         if numbers:
             node.attrs[name] = numbers[0] if name in ("min", "max", "value", "k") else numbers
@@ -64,10 +67,9 @@ def _move_to_attributes(node: Draft, names: tuple[str, ...]) -> None:
 def _count_axes_from_the_front(node: Draft) -> None:
     for name in ("axis", "axes"):
         axes = np.array(node.attrs.get(name) or 0)
-        if axes.min() >= 0 or node.op in ("Gather", "OneHot"):
+        # Old files have negative axes too, and runtimes take them. So where the rank is open, they stay.
+        if axes.min() >= 0 or node.op in ("Gather", "OneHot") or node.x.rank is None:
             continue
-        if node.x.rank is None:
-            raise TooOld("negative axes")
         rank = node.x.rank + (axes.size if node.op == "Unsqueeze" else 0)
         node.attrs[name] = (axes + rank * (axes < 0)).tolist()
 
@@ -134,10 +136,25 @@ def _softmax(node: Draft) -> None:
 @_before(14, "Reshape")
 def _reshape(node: Draft) -> None:
     """Here a 0 always copies the input's size, which is harmless where that is the size meant."""
-    shape, old = node.inputs[1], node.x.shape or ()
-    if node.attrs["allowzero"] and shape and shape.elements is not None:
-        pairs = zip(shape.elements, (*old, *[None] * len(shape.elements)))
-        node.attrs["allowzero"] = int(not all(_copying_is_harmless(size, copied) for size, copied in pairs))
+    x, shape = node.x, node.inputs[1]
+    if not node.attrs["allowzero"] or shape is None:
+        return
+    pairs = zip(shape.elements or [None], chain(x.shape or (), repeat(None)))
+    if all(_copying_is_harmless(size, copied) for size, copied in pairs):
+        node.attrs["allowzero"] = 0
+    elif known_numbers(shape) is None and x.rank is not None and shape.rank == 1:
+        node.become("Reshape", _with_zeros_to_copy(node, x.rank, shape), shape)
+
+
+def _with_zeros_to_copy(node: Draft, rank: int, shape: Value) -> Value:
+    """The input behind a new axis for each entry of the shape: of size 0 where that is 0, and else of size 1."""
+    sizes = node.helper("Cast", node.helper("Cast", shape, to=dtypes.BOOL), to=dtypes.INT64)
+    sizes = node.helper("Concat", sizes, node.constant("ones", [1] * rank), axis=0)
+    if node.opset >= _EXPAND_SINCE or not shape.type.is_static:
+        return node.helper("Expand", node.x, sizes)
+    return node.helper(
+        "Tile", node.helper("Unsqueeze", node.x, node.constant("axes", np.arange(shape.type.size))), sizes
+    )
 
 
 def _copying_is_harmless(size: Dim, old: Dim) -> bool:
@@ -237,31 +254,59 @@ def _scatter(node: Draft) -> None:
     node.op = "Scatter"
 
 
-@_before(13, "Resize")
+@_always("Resize")
 def _resize(node: Draft) -> None:
-    if node.opset >= 11:
-        for index in (1, 2):
-            node.put(index, node.input(index) or node.constant("absent", [], "float32"))
-        return
+    if node.opset < 11:
+        return _first_resize(node)
+    if node.attrs["nearest_mode"] == "by_scale":
+        if (scales := node.input(2)) is None:
+            raise TooOld("sizes that round by their scale")
+        roi, one = node.input(1), node.constant("one", 1, scales.dtype)
+        shrinking = node.attrs | {"nearest_mode": "ceil"}
+        shrunk = node.helper("Resize", node.x, roi, node.helper("Min", scales, one), **shrinking)
+        node.become("Resize", shrunk, roi, node.helper("Max", scales, one), **node.attrs | {"nearest_mode": "floor"})
+    for index in (1, 2) if node.opset < 13 else ():
+        node.put(index, node.input(index) or node.constant("absent", [], "float32"))
+
+
+def _first_resize(node: Draft) -> None:
     attrs, scales = dict(node.attrs), node.input(2)
-    mode, rounding = attrs.pop("mode"), attrs.pop("nearest_mode")
-    factors = known_numbers(scales) or (0, 2)
-    grows, shrinks = max(factors) > 1, min(factors) < 1
+    mode, rounding, factors = attrs.pop("mode"), attrs.pop("nearest_mode"), known_numbers(scales)
+    # Upsample rejects a computed scale below 1 when it runs.
+    grows, shrinks = (max(factors) > 1, min(factors) < 1) if factors else (True, node.opset == 10)
+    fits = {"by_scale": True, "floor": not shrinks, "ceil": not grows}.get(rounding, not (grows or shrinks))
     if (
         scales is None
         or attrs.pop("coordinate_transformation_mode") != "asymmetric"
         or any(item != OPS["Resize"].attributes[name].default for name, item in attrs.items())
         or mode == "cubic"
-        or (mode == "nearest" and ((grows and rounding != "floor") or (shrinks and rounding != "ceil")))
-        or (node.opset < 10 and (shrinks or node.opset < 9))
+        or (mode == "nearest" and not fits)
+        or (node.opset < 10 and shrinks)
+        or (node.opset < 9 and not factors)
     ):
         raise TooOld("this way to resize")
+    if node.opset < 9:
+        return node.become("Upsample", node.x, mode=mode, scales=factors)
     node.become("Resize" if node.opset == 10 else "Upsample", node.x, scales, mode=mode)
 
 
 @_before(21, "GroupNormalization")
 def _group_norm(node: Draft) -> None:
-    raise TooOld("a scale for each channel")
+    """Opset 18's form has a scale for each group, and ONNX has withdrawn it. Each group is an instance instead."""
+    if node.opset < 18:
+        raise TooOld("groups")
+    declared, groups = node.x.dtype, node.attrs["num_groups"]
+    dtype = np.promote_types(node.attrs["stash_type"], declared if declared.itemsize >= 4 else dtypes.FLOAT32)
+    x, scale, bias = (each if declared == dtype else node.helper("Cast", each, to=dtype) for each in node.inputs)
+    neutral = node.constant("ones", [1] * groups, dtype), node.constant("zeros", [0] * groups, dtype)
+    y = node.helper("Reshape", x, node.constant("groups", [0, groups, -1]))
+    y = node.helper("InstanceNormalization", y, *neutral, epsilon=node.attrs["epsilon"])
+    channels = node.helper("Concat", node.helper("Shape", x, end=2), node.constant("rest", [-1]), axis=0)
+    y = node.helper("Reshape", y, channels)
+    for op, parameter in (("Mul", scale), ("Add", bias)):
+        y = node.helper(op, y, node.helper("Unsqueeze", parameter, node.constant("axes", [1])))
+    y = y if declared == dtype else node.helper("Cast", y, to=declared)
+    node.become("Reshape", y, node.helper("Shape", x), allowzero=1)
 
 
 @_before(9, "Scan")
@@ -297,6 +342,8 @@ def _quantize(node: Draft) -> None:
     if node.op == "QuantizeLinear" and zero is not None:
         node.attrs.pop("output_dtype", None)
     if node.opset < 13:
-        if scale is None or dims.product(scale.shape if scale.shape is not None else [None]) != 1:
+        if scale is None or any(conflict(size, 1) for size in scale.shape or ()):
             raise TooOld("a scale for each channel")
-        node.attrs.pop("axis", None)
+        # A scale of open size may be one for each channel after all, and then its axis counts.
+        if scale.type.is_static:
+            node.attrs.pop("axis", None)

@@ -8,7 +8,7 @@ from npulab.frontends.onnx.draft import Draft, known_numbers
 from npulab.frontends.onnx.schemas import NEWEST
 from npulab.ir import Value
 from npulab.ir.core import dtypes
-from npulab.ir.ops.rules import normal_axis
+from npulab.ir.ops.rules import normal_axis, with_dim
 from npulab.support.errors import UnsupportedError
 
 Upgrade = Callable[[Draft], None]
@@ -83,7 +83,7 @@ def _softmax(node: Draft) -> None:
 
 @_always("Split")
 def _split(node: Draft) -> None:
-    if known_numbers(node.input(1)) == ():
+    if (sizes := node.input(1)) and sizes.shape == (0,):
         node.put(1, None)
     if known_numbers(node.input(1)) is None:
         node.attrs.setdefault("num_outputs", len(node.outputs))
@@ -112,8 +112,6 @@ def _resize(node: Draft) -> None:
     if node.op == "Upsample" or node.opset < 11:
         scales = node.input(1) or node.constant("scales", node.attrs.get("scales", ()), "float32")
         return _first_resize(node, scales)
-    if node.attrs.get("coordinate_transformation_mode") == "tf_half_pixel_for_nn":
-        raise UnsupportedError("op Resize with tf_half_pixel_for_nn")
     # Until opset 13 an empty tensor stood for an absent one.
     node.inputs[1:] = [None if value and value.shape == (0,) else value for value in node.inputs[1:]]
 
@@ -130,15 +128,37 @@ def _first_resize(node: Draft, scales: Value) -> None:
     elif factors and max(factors) <= 1:
         node.become("Resize", x, None, scales, nearest_mode="ceil", **attrs)
     else:
-        one = node.constant("one", 1, scales.dtype)
-        shrunk = node.helper("Resize", x, None, node.helper("Min", scales, one), nearest_mode="ceil", **attrs)
-        node.become("Resize", shrunk, None, node.helper("Max", scales, one), nearest_mode="floor", **attrs)
+        node.become("Resize", x, None, scales, nearest_mode="by_scale", **attrs)
 
 
 @_before(14, "BatchNormalization")
 def _batch_norm(node: Draft) -> None:
     if len(node.outputs) > 1:
         raise UnsupportedError("op BatchNormalization in training mode before opset 14")
+    x, *parameters = node.inputs
+    # Without `spatial`, each element of an example has statistics of its own.
+    if not node.attrs.pop("spatial", 1) and any(each and each.rank != 1 for each in parameters):
+        rows = node.helper(
+            node.op, node.helper("Flatten", x), *(_flat(node, each) for each in parameters), **node.attrs
+        )
+        node.become("Reshape", rows, node.helper("Shape", x), allowzero=1)
+
+
+def _flat(node: Draft, value: Value | None) -> Value:
+    if value and value.data is not None:
+        return node.constant("flat", value.data.ravel(), value.dtype)
+    return node.helper("Reshape", value, node.constant("flat", [-1]))
+
+
+@_always("Concat")
+def _concat(node: Draft) -> None:
+    """onnxruntime skips an operand that adds nothing, whatever its other sizes are."""
+    shapes = [value.shape for value in node.inputs if value and value.shape]
+    if len(shapes) != len(node.inputs) or len(set(map(len, shapes))) != 1:
+        return
+    axis = normal_axis(node.attrs["axis"], len(shapes[0]))
+    if fitting := {with_dim(shape, axis, 0) for shape in shapes if shape[axis] != 0}:
+        node.inputs = [value for value, shape in zip(node.inputs, shapes) if with_dim(shape, axis, 0) in fitting]
 
 
 @_before(21, "GroupNormalization")

@@ -35,10 +35,12 @@ class Call:
     # The values of the op's static operands, by position.
     statics: Mapping[int, Array]
     wide: bool
+    # The first operand's dtype in the graph, which a wide run hides.
+    declared: DType | None = None
     key: str = field(init=False)
 
     def __post_init__(self) -> None:
-        parts = self.op, fingerprint(self.attrs), self.results, fingerprint(self.statics), self.wide
+        parts = self.op, fingerprint(self.attrs), self.results, fingerprint(self.statics), self.wide, self.declared
         object.__setattr__(self, "key", repr(parts))
 
     def __getitem__(self, attribute: str) -> Any:
@@ -126,7 +128,7 @@ def make_call(node: Node, operands: Sequence[Tensor], wide: bool) -> Call:
     for result in results:
         if result.is_static:
             check_tensor_bytes(result.size * result.dtype.itemsize, f"the result of {node!r}")
-    return Call(node.op, node.attrs, results, statics, wide)
+    return Call(node.op, node.attrs, results, statics, wide, node.operands[0].dtype if node.operands else None)
 
 
 def static_positions(node: Node) -> list[int]:

@@ -70,10 +70,4 @@ def cast(call: Call, x: Tensor) -> Tensor:
 @kernel("BitCast", runs="host")
 def bit_cast(call: Call, x: Tensor) -> Tensor:
     # Bits mean something only in the declared dtype, so this is the one op that narrows in a wide run.
-    return _reinterpreted(x.astype(_declared(x.dtype, call["to"])), call["to"])
-
-
-def _declared(found: DType, to: DType) -> DType:
-    if dtypes.BITS[found] == dtypes.BITS[to]:
-        return found
-    return dtypes.FLOAT32 if to.itemsize == 4 else dtypes.FLOAT16
+    return _reinterpreted(x.astype(call.declared), call["to"])

@@ -12,7 +12,7 @@ from jax import lax
 from npulab.interp.backend.flat import in_chunks
 from npulab.interp.backend.kernel import Call, Tensor, as_computed, kernel
 from npulab.interp.backend.product import product
-from npulab.interp.backend.windows import padding, patches
+from npulab.interp.backend.windows import padded, padding, patches
 from npulab.interp.ops.linalg import scaled_sum
 from npulab.ir import Array
 from npulab.ir.core import dtypes
@@ -28,8 +28,10 @@ def _convolve(call: Call, x: Tensor, w: Tensor, window: Sequence[Slide]) -> Tens
         return jnp.zeros(call.shape, x.dtype)
     if x.dtype == dtypes.FLOAT32:
         strides, dilations = [s.stride for s in window], [s.dilation for s in window]
-        amounts = padding(x.shape[2:], window)
-        return lax.conv_general_dilated(x, w, strides, amounts, None, dilations, None, group)
+        # XLA can give wrong sums for an axis that it cuts at one end and pads at the other, so the cuts come first.
+        amounts = np.array(padding(x.shape[2:], window))
+        x = padded(x, np.minimum(amounts, 0).tolist(), 0)
+        return lax.conv_general_dilated(x, w, strides, np.maximum(amounts, 0).tolist(), None, dilations, None, group)
     # XLA has a fast convolution for float32 alone, but a fast matrix product for more.
     columns = patches(x, window)
     columns = columns.reshape(x.shape[0], group, -1, columns.shape[-1])

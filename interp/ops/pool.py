@@ -62,9 +62,9 @@ def averaged(call: Call, sums: Tensor, sizes: Sequence[int], trailing: int = 0) 
     # Without dilations PyTorch and onnxruntime settle what an overhanging window counts. With them, ONNX's tests
     # count the overhang and onnxruntime does not, so either answer would be wrong for someone.
     if with_pads and any(s.dilation > 1 for s in window) and (counts != math.prod(s.kernel for s in window)).any():
-        raise UnsupportedError(
-            "a dilated AveragePool with count_include_pad whose ceil_mode adds an overhanging window"
-        )
+        raise UnsupportedError("a dilated AveragePool with count_include_pad and an overhanging window")
+    # A dilated window may hold nothing but padding.
+    counts = counts if call.op.startswith("Global") else np.maximum(counts, 1)
     return sums / counts.astype(sums.dtype).reshape(counts.shape + (1,) * trailing)
 
 

@@ -25,6 +25,8 @@ def _sources(mode: str, old: int, new: int, scale: Any, start: Any, end: Any) ->
     places = np.arange(new).astype(scale.dtype)
     if mode == "asymmetric":
         return places / scale
+    if mode == "tf_half_pixel_for_nn":
+        return (places + 0.5) / scale
     if mode == "tf_crop_and_resize":
         if new == 1:
             return places + 0.5 * (start + end) * (old - 1)
@@ -33,11 +35,16 @@ def _sources(mode: str, old: int, new: int, scale: Any, start: Any, end: Any) ->
         return places
     if mode == "align_corners":
         return places * (old - 1) / (new - 1)
-    offset = old / 2 * (1 - new / (scale * old)) if mode == "half_pixel_symmetric" else 0
-    return offset + (places + 0.5) / scale - 0.5
+    if mode == "half_pixel_symmetric":
+        # onnxruntime divides in float64 here, which settles ties its own way.
+        offset = old / 2 * (1 - new / (scale * old))
+        return (offset + (places.astype(np.float64) + 0.5) / scale - 0.5).astype(scale.dtype)
+    return (places + 0.5) / scale - 0.5
 
 
-def _nearest(sources: Array, mode: str) -> Array:
+def _nearest(sources: Array, mode: str, scale: float) -> Array:
+    if mode == "by_scale":
+        mode = "floor" if scale >= 1 else "ceil"
     if mode in ("floor", "round_prefer_ceil"):
         return np.floor(sources + (0 if mode == "floor" else 0.5))
     return np.ceil(sources - (0 if mode == "ceil" else 0.5))
@@ -69,21 +76,28 @@ def resize(call: Call, x: Tensor, roi: Tensor = None, scales: Tensor = None, siz
         old, policy = [x.shape[axis] for axis in axes], call["keep_aspect_ratio_policy"]
         scales = sizes / old if policy == "stretch" else np.full(len(axes), common_scale(old, sizes, policy))
     crops = coordinates == "tf_crop_and_resize"
+    # As in onnxruntime and PyTorch, scales that are too near 1 to change the shape change nothing.
+    if call.shape == x.shape and not crops:
+        return x
     window = roi.reshape(2, -1) if crops and roi is not None and roi.size else np.array([[0], [1]]).repeat(len(axes), 1)
     x = x if picks or x.dtype in dtypes.FLOATS else x.astype(jnp.float64)
     outside = np.zeros((1,) * x.ndim, bool)
     for axis, scale, start, end in zip(axes, scales.astype(real), *window.astype(real)):
         size = x.shape[axis]
+        if not crops and (scale == 1 or (call["antialias"] and size == call.shape[axis])):
+            continue
         sources = _sources(coordinates, size, call.shape[axis], scale, start, end)
         if crops:
             outside = outside | ((sources < 0) | (sources > size - 1)).reshape((-1,) + (1,) * (x.ndim - axis - 1))
         if picks:
-            taps = _nearest(sources, call["nearest_mode"]).clip(0, size - 1).astype(np.int64)
+            taps = _nearest(sources, call["nearest_mode"], scale).clip(0, size - 1).astype(np.int64)
             x = x if np.array_equal(taps, np.arange(size)) else jnp.take(x, taps, axis, mode="clip")
         elif not np.array_equal(sources, np.arange(size)):
             x = _interpolated(call, x, axis, sources, float(scale))
     if outside.any():
         x = jnp.where(outside, jnp.asarray(call["extrapolation_value"]).astype(x.dtype), x)
     if call.dtype in dtypes.INTEGERS and not picks:
-        return jnp.clip(jnp.rint(x), dtypes.info(call.dtype).min, dtypes.info(call.dtype).max)
+        # onnxruntime truncates unless it antialiases. The factor keeps a whole number from falling just short.
+        whole = jnp.rint(x) if call["antialias"] else jnp.trunc(x * (1 + 2.0**-40))
+        return jnp.clip(whole, dtypes.info(call.dtype).min, dtypes.info(call.dtype).max)
     return x

@@ -51,6 +51,9 @@ def slides(sizes: Sequence[Dim], kernel: Sequence[Dim], attrs: Mapping[str, Any]
                 # A last window that would start in the padding is left out.
                 starts = dims.ceildiv(size + slide.before, slide.stride)
                 count = dims.minimum(dims.ceildiv(room, slide.stride) + 1, dims.maximum(starts, count))
+            elif "ceil_mode" in attrs and slide.stride > 1 and slide.reach > 1 + slide.before + slide.after:
+                # ONNX's inference and onnxruntime round a pool towards zero, so a short axis may still get a window.
+                count = dims.quotient(room, slide.stride) + 1
             require(
                 not isinstance(count, int) or count >= 0, f"a window of {slide.reach} does not fit a size of {size}"
             )
@@ -70,7 +73,7 @@ def transposed_slides(sizes: Sequence[Dim], kernel: Sequence[Dim], attrs: Mappin
             continue
         full = (size - 1) * slide.stride + slide.reach + extra[axis]
         if wanted or attrs.get("auto_pad") in _SAME:
-            count = wanted[axis - rank] if wanted else size * slide.stride
+            count = wanted[axis - rank] if wanted else dims.minimum(size * slide.stride, full)
             slide = _split(slide, dims.maximum(full - count, 0), attrs["auto_pad"])
         else:
             count = full - slide.before - slide.after

@@ -26,8 +26,10 @@ from npulab.ir.ops.rules import (
 
 _COORDINATES = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"),
-    *("align_corners", "asymmetric", "tf_crop_and_resize"),
+    *("align_corners", "asymmetric", "tf_crop_and_resize", "tf_half_pixel_for_nn"),
 )
+# The last is opset 10's, which has no name in ONNX: down on an axis that grows, and up on one that shrinks.
+_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "by_scale")
 
 
 def common_scale(old: Sequence[int], wanted: Sequence[int], policy: str) -> np.float32:
@@ -73,7 +75,7 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> TensorType:
     require_choice("mode", mode, ("nearest", "linear", "cubic"))
-    require_choice("nearest_mode", nearest_mode, ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"))
+    require_choice("nearest_mode", nearest_mode, _ROUNDINGS)
     require_choice("coordinate_transformation_mode", coordinate_transformation_mode, _COORDINATES)
     require_choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, ("stretch", "not_larger", "not_smaller"))
     scales, sizes = _given(scales), _given(sizes)

@@ -1,11 +1,14 @@
 """Old spellings come in with the newest semantics, and go out again in the opset that they came in."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import scipy.special
 from onnx_oracle import assert_agree, opset_of, parse, random_feeds, round_trip, session
+from op_cases import floats
 
 import npulab
 from npulab.frontends.onnx import to_onnx
@@ -13,6 +16,7 @@ from npulab.frontends.onnx import to_onnx
 IMAGE = "g (float[1,2,5,6] x) => (float[?,?,?,?] y)"
 CUBE = "g (float[2,3,4] x) => (float[?,?,?] y)"
 NORM = "<float[2] s = {1, 2}, float[2] b = {3, 4}, float[2] m = {0.5, -1}, float[2] v = {2, 3}>"
+EACH = "<float[3,4] p = {1, 2, 3, 4, 5, 6, 7, 8, 9, 3, 2, 1}>"
 
 OLD_SPELLINGS = [
     (9, CUBE + "{ y = Clip<min = -0.5, max = 0.25>(x) }"),
@@ -43,12 +47,17 @@ OLD_SPELLINGS = [
     (9, CUBE + "<int64[1,1,2] i = {3, 0}, float[1,1,2] u = {8, 9}> { y = Scatter<axis = 2>(x, i, u) }"),
     (9, IMAGE + NORM + "{ y = BatchNormalization<momentum = 0.5>(x, s, b, m, v) }"),
     (15, IMAGE + NORM + "{ y = BatchNormalization<epsilon = 0.1>(x, s, b, m, v) }"),
-    (7, IMAGE + "{ y = Upsample<scales = [1.0, 1.0, 2.0, 1.5]>(x) }", 9),
+    (7, IMAGE + "{ y = Upsample<scales = [1.0, 1.0, 2.0, 1.5]>(x) }"),
     (9, IMAGE + "<float[4] s = {1, 1, 2, 1.5}> { y = Upsample(x, s) }"),
     (9, IMAGE + '<float[4] s = {1, 1, 2, 1.5}> { y = Upsample<mode = "linear">(x, s) }'),
     (10, IMAGE + "<float[4] s = {1, 1, 0.6, 0.7}> { y = Resize(x, s) }"),
     (10, IMAGE + "<float[4] s = {1, 1, 0.6, 1.7}> { y = Resize(x, s) }"),
     (10, IMAGE + '<float[4] s = {1, 1, 0.6, 1.7}> { y = Resize<mode = "linear">(x, s) }'),
+    (10, IMAGE + "<float[4] s = {1, 1, 0.6, 1.1}> { y = Resize(x, s) }"),
+    (9, IMAGE + "<float[4] s = {1, 1, 1.1, 1.1}> { y = Upsample(x, s) }"),
+    (9, IMAGE + "<float[4] s = {1, 1, 4, 2}> { t = Sqrt(s) y = Upsample(x, t) }"),
+    (10, IMAGE + "<float[4] s = {1, 1, 0.4, 2}> { t = Sqrt(s) y = Resize(x, t) }"),
+    (7, CUBE + EACH + "{ y = BatchNormalization<spatial = 0>(x, p, p, p, p) }"),
     (11, IMAGE + "<float[0] e = {}, int64[4] n = {1, 2, 7, 4}> { y = Resize(x, e, e, n) }"),
     (9, IMAGE + "{ y = AveragePool<kernel_shape = [2, 3], pads = [1, 0, 1, 1]>(x) }"),
     (9, IMAGE + "{ y = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x) }"),
@@ -63,16 +72,37 @@ OLD_SPELLINGS = [
 
 @pytest.mark.parametrize("case", OLD_SPELLINGS, ids=lambda case: f"{case[0]} {case[1].rsplit('{', 1)[1][:40]}")
 def test_old_spellings(case):
-    opset, text, *raised = case
+    opset, text = case
     _, exported = round_trip(parse(opset, text))
-    assert opset_of(exported) == max([opset, *raised])
+    assert opset_of(exported) == opset
 
 
-def test_old_softmax_keeps_its_opset_and_empty_tensors_with_symbolic_sizes():
-    model = parse(11, "g (float[a,b,4] x) => (float[a,b,4] y) { y = Softmax(x) }")
-    graph = npulab.load(model)
-    _, exported = round_trip(model, random_feeds(graph, a=2, b=3), random_feeds(graph, a=0, b=3))
-    assert opset_of(exported) == 11
+@pytest.mark.parametrize("opset", [7, 11])
+def test_old_softmax_keeps_its_opset_and_empty_tensors_with_symbolic_sizes(opset):
+    model = parse(opset, "g (float[a,b,c] x) => (float[a,b,c] y) { y = Softmax(x) }")
+    shapes = (2, 3, 4), (0, 3, 4), (2, 0, 4), (2, 3, 0)
+    _, exported = round_trip(model, *({"x": floats(*shape)} for shape in shapes))
+    assert opset_of(exported) == opset
+
+
+def test_concat_skips_an_empty_operand_of_other_sizes():
+    text = "g (float[a,b,c] x) => (float[?,?,?] y) <float[1,0,1] e = {}> { y = Concat<axis = 1>(e, x) }"
+    round_trip(parse(11, text), {"x": floats(2, 3, 4)})
+
+
+def test_a_resize_of_opset_10_can_be_saved_in_a_later_one():
+    model = parse(10, "g (float[1,2,5,6] x, float[4] s) => (float[?,?,?,?] y) { y = Resize(x, s) }")
+    later = to_onnx(replace(npulab.load(model), marks={"opset": 12}))
+    feeds = {"x": floats(1, 2, 5, 6), "s": np.float32([1, 1, 0.7, 1.7])}
+    assert_agree(session(later).run(None, feeds), session(model).run(None, feeds))
+
+
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize(("opset", "coordinates"), [(11, "tf_half_pixel_for_nn"), (19, "half_pixel_symmetric")])
+def test_ways_to_resize_that_few_opsets_have(opset, coordinates, rounding):
+    attrs = f'coordinate_transformation_mode = "{coordinates}", nearest_mode = "{rounding}"'
+    text = IMAGE + f"<float[0] e = {{}}, int64[4] n = {{1, 2, 8, 2}}> {{ y = Resize<{attrs}>(x, e, e, n) }}"
+    assert opset_of(round_trip(parse(opset, text))[1]) == opset
 
 
 def test_group_norm_of_opset_18_has_a_scale_for_each_group():
@@ -83,6 +113,9 @@ def test_group_norm_of_opset_18_has_a_scale_for_each_group():
     normal = (groups - groups.mean(-1, keepdims=True)) / np.sqrt(groups.var(-1, keepdims=True) + 1e-5)
     expected = (normal * [[2], [3]] + [[-1], [1]]).reshape(2, 4, 3).astype(np.float32)
     assert_agree(npulab.run(graph, feeds).values(), [expected])
+    saved = to_onnx(graph)
+    assert_agree(session(saved).run(None, feeds), [expected])
+    assert opset_of(saved) == 18
 
 
 def built(opset, make, dtype="float32"):

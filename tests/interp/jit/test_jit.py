@@ -28,8 +28,10 @@ def test_channels_stay_last_through_a_tangled_network(sizes):
     gate = b.op("Sigmoid", b.op("Conv", b.op("GlobalAveragePool", y), given))
     y = b.op("PRelu", b.op("Mul", b.op("Clip", y, -2.0, 2.0), gate), draw(4, *[1] * rank))
     pools = [b.op(op, y, strides=[2] * rank, ceil_mode=1, **window) for op in ("MaxPool", "AveragePool")]
+    short = {"kernel_shape": [10] * rank, "strides": [7] * rank}
     graph = b.build(
         y,
+        *(b.op(op, y, **short) for op in ("MaxPool", "AveragePool")),
         b.op("Softmax", b.op("Concat", *pools, axis=1), axis=1),
         b.op("Concat", y, x, axis=-1),
         b.op("Sub", y, draw(3, *[1] * (rank + 1), sizes[-1])),

@@ -190,6 +190,12 @@ def test_a_quantizer_divides_in_the_dtype_of_its_scale_unless_it_runs_wide():
     assert wide.tolist() == np.rint(half.inputs[0].astype(float) / float(half.inputs[1])).tolist() == [107, -117]
 
 
+def test_a_wide_run_reads_the_bits_of_the_declared_dtype():
+    x = np.array([1.5, -3e20], dtypes.as_dtype("bfloat16"))
+    (bits,) = run_wide(*graph_of(case("BitCast", x, to="int16"))).values()
+    np.testing.assert_array_equal(bits, x.view(np.int16))
+
+
 def test_log_softmax_keeps_a_tiny_log_probability():
     (result,) = npulab.run(*graph_of(case("LogSoftmax", [0.0, -30.0]))).values()
     np.testing.assert_allclose(result, [-np.exp(-30), -30], rtol=1e-6)

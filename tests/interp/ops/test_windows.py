@@ -77,6 +77,25 @@ def test_pools(seed):
     agree("LpPool", [x], p=1 + seed % 3, **attrs)
 
 
+@pytest.mark.parametrize(("size", "kernel", "stride"), [(1, 2, 2), (2, 3, 2), (1, 3, 2), (1, 4, 2), (2, 4, 3)])
+def test_a_pool_longer_than_its_axis(size, kernel, stride):
+    x, attrs = draw(0)[1][..., :size, :4], {"kernel_shape": [kernel, 2], "strides": [stride, 2]}
+    agree("MaxPool", [x], outputs=2, **attrs)
+    agree("AveragePool", [x], count_include_pad=size - 1, **attrs)
+    agree("LpPool", [x], **attrs)
+
+
+def test_a_transposed_convolution_that_cuts_more_than_its_window():
+    rng = np.random.default_rng(0)
+    x, w = (rng.normal(size=shape).astype(np.float32) for shape in ((1, 2, 2, 5), (2, 2, 2, 4)))
+    agree("ConvTranspose", [x, w], strides=[2, 1], pads=[1, 4, 2, 2])
+
+
+def test_a_transposed_convolution_does_not_pad_for_a_stride_longer_than_its_window():
+    x, w = np.random.default_rng(0).normal(size=(2, 2, 2, 2, 2)).astype(np.float32)
+    agree("ConvTranspose", [x, w], strides=[3, 2], auto_pad="SAME_UPPER")
+
+
 @pytest.mark.parametrize(
     ("op", "attrs"),
     [
