@@ -3,22 +3,66 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jax import lax
+
+from npulab.frontends.jax.casts import converted
 from npulab.frontends.jax.translate import Equation, Translator, rule, shape_of
 from npulab.frontends.jax.views import View, sizes_of
-from npulab.ir import Value
+from npulab.ir import DType, Value
+from npulab.ir.core import dtypes
 from npulab.support.errors import UnsupportedError
 
+# The dot algorithms that are one plain product, each with the dtype of its operands and that of its sum.
+_ALGORITHMS: dict[object, tuple[DType, DType]] = {
+    lax.DotAlgorithmPreset.F16_F16_F16: (dtypes.FLOAT16, dtypes.FLOAT16),
+    lax.DotAlgorithmPreset.F16_F16_F32: (dtypes.FLOAT16, dtypes.FLOAT32),
+    lax.DotAlgorithmPreset.BF16_BF16_BF16: (dtypes.BFLOAT16, dtypes.BFLOAT16),
+    lax.DotAlgorithmPreset.BF16_BF16_F32: (dtypes.BFLOAT16, dtypes.FLOAT32),
+    lax.DotAlgorithmPreset.F32_F32_F32: (dtypes.FLOAT32, dtypes.FLOAT32),
+    lax.DotAlgorithmPreset.F64_F64_F64: (dtypes.FLOAT64, dtypes.FLOAT64),
+}
 
-def _in_result_type(t: Translator, equation: Equation, *views: View) -> list[View]:
-    return [View(t.cast(view.value, equation.outvars[0].aval.dtype), view.axes, view.shape) for view in views]
+
+def _result_type(equation: Equation) -> DType:
+    return dtypes.as_dtype(equation.outvars[0].aval.dtype)
+
+
+def _summed_type(equation: Equation, a: DType, b: DType) -> DType:
+    """The dtype in which to multiply and add. A narrow result is rounded once, at the end."""
+    result = _result_type(equation)
+    if a != b and not {a, b} <= dtypes.FLOATS - dtypes.REALS:
+        return result  # JAX itself converts unlike operands to it
+    if a not in dtypes.FLOATS:
+        return dtypes.FLOAT32 if result in dtypes.FLOATS - {dtypes.FLOAT64} else result
+    if dtypes.FLOAT64 in (a, result):
+        return dtypes.FLOAT64
+    return a if a in dtypes.REALS and (a == result or result not in dtypes.FLOATS) else dtypes.FLOAT32
+
+
+def _dot_type(equation: Equation, a: DType, b: DType) -> DType:
+    algorithm = equation.params["precision"]
+    if algorithm == lax.DotAlgorithmPreset.DEFAULT or not isinstance(
+        algorithm, lax.DotAlgorithmPreset | lax.DotAlgorithm
+    ):
+        return _summed_type(equation, a, b)
+    known = _ALGORITHMS.get(algorithm)
+    # Whether wider operands are first rounded to 16 bits is left to the device.
+    if not known or (known[0].itemsize == 2 and {a, b} != {known[0]}):
+        raise UnsupportedError(f"JAX dot algorithm {getattr(algorithm, 'name', algorithm)} on {a.name} and {b.name}")
+    return known[1]
+
+
+def _in_type(t: Translator, views: Sequence[View], dtype: DType) -> list[View]:
+    return [View(converted(t, view.value, dtype), view.axes, view.shape) for view in views]
 
 
 @rule("dot_general")
 def _dot(t: Translator, equation: Equation, *operands: View) -> View:
-    views, (summed, batched) = _in_result_type(t, equation, *operands), equation.params["dimension_numbers"]
+    views = _in_type(t, operands, _dot_type(equation, *(view.dtype for view in operands)))
+    summed, batched = equation.params["dimension_numbers"]
     free = [
         [axis for axis in view.order if axis not in (*summed[side], *batched[side])] for side, view in enumerate(views)
     ]
@@ -41,15 +85,18 @@ def _dot(t: Translator, equation: Equation, *operands: View) -> View:
     a = t.grouped(views[left], *batches[left], *rows, depths[left])
     b = t.grouped(views[right], *batches[right], depths[right], free[right])
     order, shape = [*batch, *places[left], *places[right]], shape_of(equation)
-    product = t.op("MatMul" if inner else "Mul", a, b)
+    product = converted(t, t.op("MatMul" if inner else "Mul", a, b), _result_type(equation))
     return View.of(t.reshape(product, [shape[axis] for axis in order]), order)
 
 
 @rule("conv_general_dilated")
 def _conv(t: Translator, equation: Equation, *operands: View) -> View:
-    params, (image, kernel) = equation.params, _in_result_type(t, equation, *operands)
+    image, kernel = _in_type(t, operands, _summed_type(equation, *(view.dtype for view in operands)))
+    params = equation.params
     if params["batch_group_count"] != 1:
         raise UnsupportedError("JAX primitive conv_general_dilated with batch groups")
+    if 0 in image.shape:
+        return t.zeros(equation.outvars[0].aval)
     image_axes, kernel_axes, result_axes = params["dimension_numbers"]
     x, w = t.full(image, image_axes), t.full(kernel, kernel_axes)
     attrs = {
@@ -57,12 +104,15 @@ def _conv(t: Translator, equation: Equation, *operands: View) -> View:
         "dilations": params["rhs_dilation"],
         "kernel_shape": sizes_of(w)[2:],
     }
-    if set(params["lhs_dilation"]) != {1}:
-        return View.of(_transposed_conv(t, x, w, params, attrs), result_axes)
+    convolve = _plain_conv if set(params["lhs_dilation"]) == {1} else _transposed_conv
+    return View.of(converted(t, convolve(t, x, w, params, attrs), _result_type(equation)), result_axes)
+
+
+def _plain_conv(t: Translator, x: Value, w: Value, params: Mapping[str, Any], attrs: Mapping[str, Any]) -> Value:
     padding = [tuple(map(int, pair)) for pair in params["padding"]]
     x = t.pad(x, [(0, 0), (0, 0), *((min(before, 0), min(after, 0)) for before, after in padding)])
     pads = [max(pair[end], 0) for end in (0, 1) for pair in padding]
-    return View.of(t.op("Conv", x, w, pads=pads, strides=params["window_strides"], **attrs), result_axes)
+    return t.op("Conv", x, w, pads=pads, strides=params["window_strides"], **attrs)
 
 
 def _transposed_conv(t: Translator, x: Value, w: Value, params: Mapping[str, Any], attrs: Mapping[str, Any]) -> Value:

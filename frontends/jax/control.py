@@ -33,9 +33,6 @@ def _inputs(body: Translator, name: str, types: Sequence[TensorType]) -> list[Vi
 @rule("cond", folds=False)
 def _cond(t: Translator, equation: Equation, index: View, *operands: View) -> Operands:
     branches = equation.params["branches"]
-    if platforms := equation.params.get("branches_platforms"):
-        # The branch for any platform is the one that is written in plain JAX.
-        return t.run(branches[platforms.index(None) if None in platforms else 0], operands)
     if index.scalar is not None:
         return t.run(branches[min(max(index.scalar, 0), len(branches) - 1)], operands)
     return _switch(t, branches, 0, index, operands)
@@ -92,6 +89,8 @@ def _scan(t: Translator, equation: Equation, *operands: View) -> Operands:
     else:
         first, second = params["num_consts"], params["num_consts"] + params["num_carry"]
         fixed, start, walked = map(list, (operands[:first], operands[first:second], operands[second:]))
+    if not params["length"]:  # which onnxruntime's Scan does not take
+        return [*start, *(t.zeros(var.aval) for var in equation.outvars[len(start) :])]
     # Scan takes its length from its sequences, so it needs one.
     states, sequences = t.whole(start), t.whole(walked) or [t.constant(np.zeros(params["length"], np.int32))]
     body = Translator(t)

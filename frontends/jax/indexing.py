@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
-from typing import Any
 
 import numpy as np
 
-from npulab.frontends.jax.elementwise import where
+from npulab.frontends.jax.elementwise import keeping_nan, where
 from npulab.frontends.jax.translate import Equation, Translator, rule, shape_of
 from npulab.frontends.jax.views import View, sizes_of
 from npulab.ir import Array, Value
@@ -26,9 +25,16 @@ _SCATTERS = {
 }
 
 
+def _as_index(t: Translator, index: Value) -> Value:
+    # A large uint64 must not come out negative.
+    index = t.op("Min", index, dtypes.info(dtypes.INT64).max) if index.dtype == np.uint64 else index
+    return t.cast(index, dtypes.INT64)
+
+
 def _clipped(t: Translator, index: Value, highest: int) -> Value:
-    index = t.cast(index, dtypes.INT64)
-    return t.op("Clip", index, 0, highest) if index.data is None else t.constant(index.data.clip(0, highest))
+    if index.data is not None:
+        return t.constant(index.data.astype(np.float64).clip(0, highest), dtypes.INT64)
+    return t.op("Clip", _as_index(t, index), 0, highest)
 
 
 def _along(axis: int, rank: int, entries: Array) -> Array:
@@ -64,7 +70,7 @@ def _positions(
         fixed = fixed + _along(place, rank, np.arange(count) * strides[axis])
     positions, checks = t.constant(fixed), []
     for axis, start in starts.items():
-        start = t.cast(t.reshape(start, (*batch, *[1] * len(axes))), dtypes.INT64)
+        start = _as_index(t, t.reshape(start, (*batch, *[1] * len(axes))))
         clipped = _clipped(t, start, sizes[axis] - window[axis])
         positions = t.op("Add", positions, clipped if strides[axis] == 1 else t.op("Mul", clipped, strides[axis]))
         checks.append(t.op("Equal", start, clipped))
@@ -85,20 +91,32 @@ def _unwrapped(t: Translator, index: Value, size: int) -> Value | None:
     return plain
 
 
-def _marks_a_mistake(fill: Any, dtype: Any) -> bool:
-    """Whether this is what JAX gives for an index out of range when it was not told what to give."""
-    if fill is None or fill != fill:
-        return True
-    return dtype in dtypes.INTEGERS and fill == (dtypes.info(dtype).min or dtypes.info(dtype).max)
+def _lookup(t: Translator, table: Value, index: Value, axis: int, fill: Value | None) -> Value:
+    """One Gather, as in an embedding. An index out of range reads `fill`, or without one the nearest entry."""
+    size = sizes_of(table)[axis]
+    if index.data is not None:
+        nearest = _clipped(t, index, size - 1)
+        fill = None if np.array_equal(index.data, np.asarray(nearest.data)) else fill
+        index = _as_index(t, index)
+    else:
+        plain = _unwrapped(t, index, size)
+        index = plain or index
+        index = index if index.dtype in dtypes.INDICES else _as_index(t, index)
+        nearest = t.op("Clip", index, -size if plain else 0, size - 1)
+    found = t.op("Gather", table, nearest, axis=axis)
+    if fill is None:
+        return found
+    inside = t.reshape(t.op("Equal", index, nearest), sizes_of(index) + (1,) * (len(sizes_of(table)) - axis - 1))
+    return where(t, inside, found, fill)
 
 
 @rule("gather")
 def _gather(t: Translator, equation: Equation, x: View, indices: View) -> View:
-    numbers, mode, fill = (
-        equation.params["dimension_numbers"],
-        equation.params["mode"].name,
-        equation.params["fill_value"],
-    )
+    numbers, fills = equation.params["dimension_numbers"], equation.params["mode"].name == "FILL_OR_DROP"
+    fill = t.constant(equation.params["fill_value"], x.dtype) if fills else None
+    if fills and indices.dtype.itemsize == 8 and max(x.shape, default=0) < 2**31:
+        # JAX narrows the indices before it tests them.
+        indices = View(t.cast(indices.value, dtypes.INT32), indices.axes, indices.shape)
     window, batch, shape = dict(enumerate(equation.params["slice_sizes"])), indices.shape[:-1], shape_of(equation)
     starts = dict(zip(numbers.start_index_map, _starts(t, indices)))
     batched = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims))
@@ -108,22 +126,13 @@ def _gather(t: Translator, equation: Equation, x: View, indices: View) -> View:
     picked = sorted({*starts, *batched})
     rest = [axis for axis in range(x.rank) if axis not in picked]
     source = View.of(t.slice(t.full(x), {axis: range(window[axis]) for axis in rest}))
-    fills = mode == "FILL_OR_DROP"
     if len(starts) == 1 and not batched and window[axis := picked[0]] == 1:
-        # A plain lookup, as in an embedding. An index out of range is then an error, unless JAX was told what to do.
-        index, size = starts[axis], x.shape[axis]
-        in_range = index.data is not None and ((index.data >= 0) & (index.data < size)).all()
-        if in_range or not fills or (index.data is None and _marks_a_mistake(fill, x.dtype)):
-            if mode == "CLIP" or index.data is not None:
-                index = _clipped(t, index, size - 1)
-            index = _unwrapped(t, index, size) or index
-            index = index if index.dtype in dtypes.INDICES else t.cast(index, dtypes.INT64)
-            stored = (*map(places.get, range(axis)), *batch_places, *map(places.get, range(axis + 1, x.rank)))
-            return View(t.op("Gather", source.value, index, axis=axis), stored, shape)
+        stored = (*map(places.get, range(axis)), *batch_places, *map(places.get, range(axis + 1, x.rank)))
+        return View(_lookup(t, source.value, starts[axis], axis, fill), stored, shape)
     positions, inside = _positions(t, batch, starts, batched, {axis: x.shape[axis] for axis in picked}, window)
     found = t.op("Gather", t.grouped(source, picked, *([axis] for axis in rest)), positions, axis=0)
-    if fills and starts:
-        found = where(t, t.reshape(inside, sizes_of(inside) + (1,) * len(rest)), found, t.constant(fill, x.dtype))
+    if fill and starts:
+        found = where(t, t.reshape(inside, sizes_of(inside) + (1,) * len(rest)), found, fill)
     return View(found, (*batch_places, *map(places.get, (*picked, *rest))), shape)
 
 
@@ -144,7 +153,14 @@ def _scatter(t: Translator, equation: Equation, x: View, indices: View, updates:
     values = t.op("Neg", values) if name == "scatter-sub" else values
     # One more element takes the updates that are out of range.
     flat = t.op("Concat", t.grouped(x, range(x.rank)), np.zeros(1, x.dtype), axis=0)
-    written = t.op("ScatterElements", flat, t.reshape(positions, sizes_of(values)), values, reduction=_SCATTERS[name])
+    positions, reduction = t.reshape(positions, sizes_of(values)), _SCATTERS[name]
+    if x.dtype == dtypes.BOOL:  # of which onnxruntime takes only the sum and the product
+        reduction = {"max": "add", "min": "mul"}.get(reduction, reduction)
+    written = t.op("ScatterElements", flat, positions, values, reduction=reduction)
+    if reduction in ("max", "min") and x.dtype in dtypes.FLOATS:
+        old, new = (t.cast(t.op("Abs", each), dtypes.FLOAT32) for each in (flat, values))
+        magnitude = t.op("ScatterElements", old, positions, new, reduction="add")
+        written = keeping_nan(t, written, t.cast(magnitude, x.dtype))
     return View.of(t.reshape(t.slice(written, {0: range(size)}), x.shape))
 
 

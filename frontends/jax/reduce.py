@@ -1,11 +1,15 @@
-"""Rules for reductions, running totals, pools and sorting."""
+"""Rules for reductions, running totals and pools."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from npulab.frontends.jax.translate import Equation, Operands, Translator, rule, shape_of
+from jax.extend.core import Literal
+
+from npulab.frontends.jax.elementwise import keeping_nan
+from npulab.frontends.jax.translate import Equation, Translator, rule, shape_of
 from npulab.frontends.jax.views import View, sizes_of
 from npulab.ir import Value
 from npulab.ir.core import dtypes
@@ -16,6 +20,9 @@ _REDUCTIONS = {
     "reduce_sum": "ReduceSum", "reduce_prod": "ReduceProd", "reduce_max": "ReduceMax", "reduce_min": "ReduceMin",
     "reduce_or": "ReduceMax", "reduce_and": "ReduceMin", "argmax": "ArgMax", "argmin": "ArgMin",
 }  # fmt: skip
+_RUNNING = {"ReduceSum": "CumSum", "ReduceProd": "CumProd"}
+# What may stand between the steps of a softmax.
+_BETWEEN = ("broadcast_in_dim", "convert_element_type", "max", "reshape", "select_n", "stop_gradient", "transpose")
 
 
 @rule(*_REDUCTIONS)
@@ -28,11 +35,64 @@ def _reduce(t: Translator, equation: Equation, x: View) -> View:
     value, places = t.full(x, order), sorted(map(order.index, axes))
     value = t.cast(value, "uint8") if x.dtype == dtypes.BOOL else value
     op = _REDUCTIONS[name]
-    result = t.op(op, value, axis=places[0]) if name.startswith("arg") else t.op(op, value, places)
+    if name.startswith("arg"):
+        result = _position(t, op, value, places[0])
+    elif op in _RUNNING and x.dtype in dtypes.INTEGERS and value.type.size and not _holds_flags(t, value):
+        result = _wrapping(t, _RUNNING[op], value, places)
+    else:
+        result = t.op(op, value, places)
+        if op not in _RUNNING and x.dtype in dtypes.FLOATS and not _only_shifts_a_softmax(t, equation):
+            result = keeping_nan(t, result, t.op("ReduceL1", value, places))
     # The reduced axes stay as spare ones, since the result is mostly broadcast back.
     kept = [axis for axis in range(x.rank) if axis not in axes]
     stored = tuple(kept.index(axis) if axis in kept else None for axis in order)
     return View(t.cast(result, equation.outvars[0].aval.dtype), stored, shape_of(equation))
+
+
+def _position(t: Translator, op: str, x: Value, axis: int) -> Value:
+    """JAX finds the first NaN, which ArgMax and ArgMin pass over."""
+    found = t.op(op, x, axis=axis)
+    if x.dtype not in dtypes.FLOATS:
+        return found
+    is_nan = t.cast(t.op("IsNaN", x), "uint8")
+    return t.op(
+        "Where", t.cast(t.op("ReduceMax", is_nan, [axis]), dtypes.BOOL), t.op("ArgMax", is_nan, axis=axis), found
+    )
+
+
+def _holds_flags(t: Translator, x: Value) -> bool:
+    """A count of booleans cannot overflow."""
+    while node := t.maker(x, "Cast") or t.maker(x, "Reshape") or t.maker(x, "Transpose"):
+        x = node.operands[0]
+    return x.dtype == dtypes.BOOL
+
+
+def _wrapping(t: Translator, op: str, x: Value, axes: Sequence[int]) -> Value:
+    """The end of a running total, which wraps round as in JAX. onnxruntime's reductions of integers saturate."""
+    for axis in axes:
+        x = t.slice(t.op(op, x, axis, reverse=1), {axis: range(1)})
+    return x
+
+
+def _only_shifts_a_softmax(t: Translator, equation: Equation) -> bool:
+    """Whether this maximum is read only in sum(exp(x - max(x))), which a NaN in x reaches anyway."""
+
+    def readers(var: Any, depth: int = 6) -> Iterator[Equation | None]:
+        for each in t.readers[var]:
+            if each and depth and each.primitive.name in _BETWEEN:
+                yield from readers(each.outvars[0], depth - 1)
+            else:
+                yield each
+
+    if equation.primitive.name != "reduce_max" or isinstance(equation.invars[0], Literal):
+        return False
+    steps = list(readers(largest := equation.outvars[0]))
+    if len(steps) != 1 or steps[0] not in readers(equation.invars[0]):
+        return False
+    for name in "sub", "exp":
+        steps = [later for step in steps if step and step.primitive.name == name for later in readers(step.outvars[0])]
+    sums = [step.outvars[0] for step in steps if step and step.primitive.name == "reduce_sum"]
+    return None not in steps and any(total.aval.size == largest.aval.size for total in sums)
 
 
 @rule("cumsum", "cumprod")
@@ -84,22 +144,3 @@ def _pooled(t: Translator, x: Value, window: Sequence[Slide], largest: bool) -> 
     if largest:
         return t.op("MaxPool", x, **attrs)
     return t.op("Mul", t.op("AveragePool", x, count_include_pad=1, **attrs), math.prod(kernel))
-
-
-@rule("top_k")
-def _top(t: Translator, equation: Equation, x: View) -> Operands:
-    values, indices = t.ops("TopK", t.full(x), [equation.params["k"]], axis=equation.params["axis"], outputs=2)
-    return [View.of(values), View.of(t.cast(indices, equation.outvars[1].aval.dtype))]
-
-
-@rule("sort")
-def _sort(t: Translator, equation: Equation, *views: View) -> Operands:
-    if 0 in views[0].shape:  # ONNX's TopK takes no k of 0
-        return views
-    axis, values = equation.params["dimension"], [t.full(view) for view in views]
-    # TopK is stable, so sorting by each key from the last to the first sorts by all.
-    for key in reversed(range(equation.params["num_keys"])):
-        keys = t.cast(values[key], dtypes.INT32) if values[key].dtype == dtypes.BOOL else values[key]
-        _, order = t.ops("TopK", keys, [views[0].shape[axis]], axis=axis, largest=0, outputs=2)
-        values = [t.op("GatherElements", value, order, axis=axis) for value in values]
-    return [View.of(value) for value in values]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -57,6 +58,8 @@ class Translator(Writer):
         self.missing: set[str] = outer.missing if outer else set()
         self.depth: int = outer.depth + 1 if outer else 0
         self.inputs: list[Value] = []
+        # The equations that read each variable of the jaxpr that is being translated. None stands for its caller.
+        self.readers: dict[Any, list[Equation | None]] = {}
         check_nesting(self.depth)
 
     def input(self, name: str, tensor_type: TensorType) -> Value:
@@ -67,6 +70,9 @@ class Translator(Writer):
 
     def held(self, array: Any, aval: Any, weight: str | None = None) -> View | None:
         return View.of(self.constant(array, aval.dtype, weight)) if type_of(aval) else None
+
+    def zeros(self, aval: Any) -> View:
+        return View.of(self.constant(np.zeros(aval.shape, aval.dtype)))
 
     def run(self, closed: Any, arguments: Operands) -> list[View | None]:
         """The results of a jaxpr. Equations that they do not need are left out."""
@@ -81,9 +87,10 @@ class Translator(Writer):
         def read(atom: Any) -> View | None:
             return self.held(atom.val, atom.aval) if isinstance(atom, Literal) else env[atom]
 
-        outer = self.scope
-        for equation in _needed(jaxpr):
-            self.scope = _scope(equation, outer)
+        outer, equations = self.scope, _needed(jaxpr)
+        readers = _readers(equations, jaxpr.outvars)
+        for equation in equations:
+            self.scope, self.readers = _scope(equation, outer), readers
             env.update(zip(equation.outvars, self._results(equation, list(map(read, equation.invars))), strict=True))
         self.scope = outer
         return list(map(read, jaxpr.outvars))
@@ -92,6 +99,9 @@ class Translator(Writer):
         name, types = equation.primitive.name, [type_of(var.aval) for var in equation.outvars]
         is_typed = None not in operands and None not in types
         try:
+            # Many ops take no empty tensor, and there is nothing to work out.
+            if is_typed and types and not any(var.aval.size for var in equation.outvars):
+                return [self.zeros(var.aval) for var in equation.outvars]
             if is_typed and self._is_foldable(equation, operands):
                 return self._folded(equation, operands)
             if name not in RULES:
@@ -167,6 +177,14 @@ def _needed(jaxpr: Any) -> list[Equation]:
     return kept[::-1]
 
 
+def _readers(equations: Sequence[Equation], results: Sequence[Any]) -> dict[Any, list[Equation | None]]:
+    readers = defaultdict(list)
+    for reader, atoms in (*((equation, equation.invars) for equation in equations), (None, results)):
+        for var in {atom for atom in atoms if not isinstance(atom, Literal)}:
+            readers[var].append(reader)
+    return readers
+
+
 def _scope(equation: Equation, outer: str) -> str:
     names = [entry.name for entry in equation.source_info.name_stack.stack if type(entry).__name__ == "Scope"]
     if layers := [name.removeprefix(LAYER) for name in names if name.startswith(LAYER)]:
@@ -193,8 +211,14 @@ def _call(t: Translator, equation: Equation, *operands: View | None) -> View | O
         (op, *attributes), (x, *rest) = _ACTIVATIONS[name], operands
         numbers = [None if view is None or view.rank else view.scalar for view in rest]
         fits = len(numbers) <= len(attributes) and None not in numbers
-        if x and x.dtype in dtypes.REALS and fits and _is_call_of(getattr(jax.nn, name), closed):
-            return View(t.op(op, x.value, **dict(zip(attributes, numbers))), x.axes, x.shape)
+        # In other dtypes onnxruntime works Softplus out as log(exp(x) + 1), which overflows.
+        among = (dtypes.FLOAT32, dtypes.BFLOAT16) if op == "Softplus" else dtypes.REALS
+        if x and x.dtype in among and fits and _is_call_of(getattr(jax.nn, name), closed):
+            value = x.value
+            # The op makes NaN of an infinity, as jax 0.10 does. jax 0.12 gives the limit.
+            if op == "Softsign" and jax.nn.soft_sign(np.inf) == 1:
+                value = t.op("Clip", value, -(largest := min(float(dtypes.info(x.dtype).max), 2.0**64)), largest)
+            return View(t.op(op, value, **dict(zip(attributes, numbers))), x.axes, x.shape)
     return t.run(closed, operands)
 
 

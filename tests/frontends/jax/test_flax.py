@@ -128,6 +128,22 @@ def test_a_cnn_is_transposed_once():
     assert [node.op for node in from_flax(made(Cnn), IMAGES).nodes].count("Transpose") == 1
 
 
+def test_an_embedding_gives_nan_for_a_token_out_of_range(tmp_path):
+    module, tokens = nnx.Embed(20, 8, rngs=nnx.Rngs(0)), np.int32([[3, 20, -20, -21, 19]])
+    graph = from_flax(module, tokens)
+    assert [node.op for node in graph.nodes] == ["Clip", "Gather", "Equal", "Reshape", "Where"]
+    agrees(graph, tokens, module(tokens), tmp_path / "model.onnx")
+
+
+def test_guards_leave_a_softmax_and_a_relu_alone():
+    def function(x):
+        scores = jax.nn.relu(x @ x.T + 1)
+        powers = jnp.exp(scores - scores.max(1, keepdims=True))
+        return scores, powers / powers.sum(1, keepdims=True), jax.vmap(jax.nn.log_softmax, 1)(scores)
+
+    assert not {node.op for node in npulab.from_jax(function, VECTORS).nodes} & {"Abs", "IsNaN"}
+
+
 def test_mistakes_are_named():
     with pytest.raises(npulab.UnsupportedError, match=r"module\.eval"):
         from_flax(Mlp(nnx.Rngs(0)), VECTORS)

@@ -179,7 +179,8 @@ def test_an_activation_of_jax_is_one_op_but_its_namesake_is_not():
         x = jax.nn.leaky_relu(jax.nn.elu(x), negative_slope=0.3)
         return softplus(jax.nn.softplus(jax.nn.soft_sign(jax.nn.mish(jax.nn.hard_swish(x)))))
 
-    ops = [node.op for node in from_jax(function, X).nodes]
+    # A Clip takes the infinities away from Softsign, where JAX gives their limits.
+    ops = [node.op for node in from_jax(function, X).nodes if node.op != "Clip"]
     assert ops == ["Elu", "LeakyRelu", "HardSwish", "Mish", "Softsign", "Softplus", "Neg"]
 
 
