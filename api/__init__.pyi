@@ -28,6 +28,8 @@ from .ir import Trait as Trait
 from .ir import Value as Value
 from .ir import verify as verify
 from .ir.loop_nest.builder import KernelBuilder as KernelBuilder
+from .ops import Op as Op
+from .ops import define_op as define_op
 from .passes import Context as Context
 from .passes import Engine as Engine
 from .passes import EquivalenceError as EquivalenceError

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from npulab.ir import Graph
 from npulab.ir.analysis.defaults import with_frozen_defaults
+from npulab.ir.analysis.weights import SAVING_AS_ONNX, require_weights, without_weights
 from npulab.ir.formats.opset import allowing_opset
 from npulab.support.errors import InputError
 from npulab.support.files import PathLike
@@ -20,22 +21,24 @@ _FORMATS = (".onnx", ".onnxtxt", ".npug")
 _DEMO = "demo:"
 
 
-def load(source: PathLike | ModelProto, *, freeze_defaults: bool = False) -> Graph:
+def load(source: PathLike | ModelProto, *, weights: bool = True, freeze_defaults: bool = False) -> Graph:
     """Open a .onnx, .onnxtxt or .npug file, an `onnx.ModelProto`, or a built-in model such as "demo:mlp".
 
+    With `weights=False` the weights have a type and no data: the graph can be shown, costed and rewritten, but not run.
     `freeze_defaults` makes a constant of each input that has a default value.
     """
-    graph = _opened(source)
+    graph = _opened(source, weights)
+    graph = graph if weights else without_weights(graph)
     return with_frozen_defaults(graph) if freeze_defaults else graph
 
 
-def _opened(source: PathLike | ModelProto) -> Graph:
+def _opened(source: PathLike | ModelProto, weights: bool) -> Graph:
     if isinstance(source, str) and source.startswith(_DEMO):
         from npulab.demos import demo
 
         return demo(source.removeprefix(_DEMO))
     if not isinstance(source, str | os.PathLike):
-        return _from_proto(source)
+        return _from_proto(source, weights)
     path, suffix = path_and_format(source, "open")
     if suffix == ".npug":
         from npulab.ir.formats.npug import load_npug
@@ -43,7 +46,7 @@ def _opened(source: PathLike | ModelProto) -> Graph:
         return load_npug(path)
     from npulab.frontends import onnx
 
-    return onnx.load_binary(path) if suffix == ".onnx" else onnx.load_text(path)
+    return (onnx.load_binary if suffix == ".onnx" else onnx.load_text)(path, weights)
 
 
 def save(graph: Graph, path: PathLike, *, external_data: bool | None = None, opset: int | None = None) -> None:
@@ -72,20 +75,22 @@ def save(graph: Graph, path: PathLike, *, external_data: bool | None = None, ops
 def require_savable(graph: Graph, path: PathLike) -> None:
     """Refuse before long work where the weights of a graph of this size could not be written beside `path`."""
     path, suffix = path_and_format(path, "write")
+    if suffix != ".npug":
+        require_weights(graph, SAVING_AS_ONNX)
     if suffix == ".onnx":
         from npulab.frontends.onnx.storage import require_room
 
         require_room(graph, path)
 
 
-def _from_proto(model: object) -> Graph:
+def _from_proto(model: object, weights: bool) -> Graph:
     from onnx import ModelProto
 
     from npulab.frontends.onnx import from_onnx
 
     if not isinstance(model, ModelProto):
         raise InputError(f"load takes a path or an onnx.ModelProto, not a {type(model).__name__}")
-    return from_onnx(model)
+    return from_onnx(model, weights=weights)
 
 
 def path_and_format(name: PathLike, verb: str) -> tuple[Path, str]:

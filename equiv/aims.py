@@ -13,7 +13,7 @@ import numpy as np
 
 from npulab.equiv.pair import Pair
 from npulab.equiv.terms import Step, Term
-from npulab.ir import OPS, DType, Graph, Trait, has_trait
+from npulab.ir import DType, Graph, Trait, has_trait
 from npulab.ir.core import dtypes
 from npulab.ir.ops.control import static_operands
 
@@ -92,7 +92,7 @@ def _constrain(aim: Aim, step: Step, position: int, downstream: list[Aim]) -> No
         return
     is_integer = step.reads[0].value.dtype in dtypes.INTEGERS
     aim.divides |= node.op in ("Div", "Mod") and position == 1 and is_integer
-    aim.shapes |= position in (static_operands(node) if has_trait(node, Trait.CONTROL) else OPS[node.op].static)
+    aim.shapes |= position in static_operands(node)
     aim.shapes |= node.op == "Loop" and position == 0
     if has_trait(node, Trait.MOVEMENT | Trait.ELEMENTWISE) and node.op not in _BOUNDING_OPS:
         for each in downstream:

@@ -29,7 +29,9 @@ from npulab.equiv.verdict import LARGE_ACCURACY_LOSS, Difference, Location, Verd
 from npulab.interp import running
 from npulab.interp.memory.machine import MemoryFault, check_plan, needs_memory_mode, run_memory
 from npulab.interp.step.nodes import require_kernels
-from npulab.ir import Array, Graph, Shapes, Trait, has_trait, verify
+from npulab.ir import Array, Graph, Node, Shapes, Trait, has_trait, verify
+from npulab.ir.analysis.weights import require_weights
+from npulab.ir.build.inlining import inlined
 from npulab.ir.loop_nest.nest import FUSED
 from npulab.ir.loop_nest.unfuse import unfused
 from npulab.support.errors import InputError
@@ -79,6 +81,10 @@ def ordinary_inputs(graph: Graph, shapes: Shapes | None, seed: int) -> dict[str,
         return side.named(stock.main.case.feeds)
 
 
+def _spelled_out(graph: Graph) -> Graph:
+    return inlined(unfused(graph))
+
+
 def _as_it_is(graph: Graph) -> Graph:
     return graph
 
@@ -96,6 +102,8 @@ class Checker:
         deadline = time.monotonic() + (self.settings.budget or math.inf)
         verify(before)
         verify(after)
+        for graph in (before, after):
+            require_weights(graph, "a check")
         self.settings.validate(before)
         if not same_opaque_nodes(before, after):
             return Verdict("inconclusive", "the graphs' opaque nodes are not the same, and those cannot run")
@@ -103,8 +111,8 @@ class Checker:
             mismatch = signature_difference(before, after)
             if mismatch and not lines_up(before, after):
                 return self._of_another_signature(before, mismatch)
-            # Spelled out, a fused kernel shows its thresholds and constants, and a fault has a place inside it.
-            comparison = self._comparison(before, after, rules, unfused)
+            # Spelled out, a function or a fused kernel shows its thresholds, and a fault has a place inside it.
+            comparison = self._comparison(before, after, rules, _spelled_out)
             verdict = comparison.decide(end_to_end, deadline)
             if mismatch and verdict.status != "different":
                 notes = ("the numbers agree",) if verdict.status == "equivalent" else ()
@@ -118,13 +126,15 @@ class Checker:
             if verdict.status == "equivalent" and end_to_end and any(node.op == FUSED for node in after.nodes):
                 ends = self.compare_ends(before, after)
                 return verdict if ends.status == "equivalent" else ends
-            return located_in_tiles(replace(verdict, location=_in_kernels(verdict.location, after)), before, after)
+            return located_in_tiles(
+                replace(verdict, location=_in_holders(verdict.location, comparison, before, after)), before, after
+            )
 
     def core(self, before: Graph, after: Graph, rules: Rules) -> tuple[Pair, Arrays] | None:
         """The narrowest part that differs on the user's first sample, with the values of its leaves."""
         if not lines_up(before, after) or not same_opaque_nodes(before, after):
             return None
-        comparison = self._comparison(before, after, rules, unfused)
+        comparison = self._comparison(before, after, rules, _spelled_out)
         sample = self._cache.sample(comparison.stock.own_cases[0])
         found = comparison.core(sample)
         return found and (found[0], sample.values(found[0].leaves))
@@ -152,13 +162,19 @@ class Checker:
         return Verdict("different", str(mismatch), feeds, difference=mismatch, input_kind="any input")
 
 
-def _in_kernels(location: Location | None, after: Graph) -> Location | None:
-    """A spelled-out kernel's nodes are named "INNER in KERNEL"."""
-    for node in after.nodes if location else ():
-        if location and node.op == FUSED and location.node.endswith(suffix := f" in {node.name}"):
-            inner = location.node.removesuffix(suffix)
-            return replace(location, node=node.name, op=node.op, value=node.output.name, inner=inner)
+def _in_holders(location: Location | None, comparison: Comparison, before: Graph, after: Graph) -> Location | None:
+    """A place in the spelled-out graphs as the user's own graphs have it."""
+    if location and (found := _holder(location.before_node, comparison.before.graph, before)):
+        location = replace(location, before_node=found[0].name, before_op=found[0].op)
+    if location and (found := _holder(location.node, comparison.after.graph, after)):
+        location = replace(location, node=found[0].name, op=found[0].op, value=found[0].output.name, inner=found[1])
     return location
+
+
+def _holder(name: str | None, spelled: Graph, graph: Graph) -> tuple[Node, str] | None:
+    origin = next((node.origin for node in spelled.nodes if node.name == name), None)
+    holder = next((node for node in graph.nodes if origin and (node.name, node.op) == origin[:2]), None)
+    return (holder, origin.inner) if holder and origin else None
 
 
 def _in_memory(comparison: Comparison, before: Graph, after: Graph, so_far: Verdict) -> Verdict:

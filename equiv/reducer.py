@@ -15,10 +15,11 @@ from npulab.equiv.settings import Settings
 from npulab.equiv.terms import Arrays, Side, Term, Terms, cone, evaluate
 from npulab.equiv.verdict import Verdict
 from npulab.interp import running
-from npulab.ir import OPS, Array, Graph, GraphBuilder, Trait, Value, has_trait
+from npulab.ir import Array, Graph, GraphBuilder, Trait, Value, has_trait
 from npulab.ir.core import dtypes
 from npulab.ir.core.graph import fingerprint
 from npulab.ir.core.marks import OPSET
+from npulab.ir.ops.control import static_operands
 from npulab.support.errors import InputError, NpulabError
 
 _MOST_ATTEMPTS = 400
@@ -122,7 +123,7 @@ def _with_smaller_shapes(failing: Failing) -> Iterator[Failing]:
     listed = {
         term
         for step in pair.steps
-        for place in OPS[step.node.op].static
+        for place in static_operands(step.node)
         if has_trait(step.node, Trait.MOVEMENT) and place < len(step.operands) and (term := step.operands[place])
     }
     tensors = {term: array for term, array in (feeds | constants).items() if term not in listed}

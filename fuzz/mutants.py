@@ -98,7 +98,7 @@ def _axis(node: Node, rw: Rewriter, rng: Generator) -> Replacement:
         return _again(node, rw, axis=(axis + shift) % rank)
     if perm := node.attrs.get("perm"):
         return _again(node, rw, perm=(*perm[: shift - 1], perm[shift], perm[shift - 1], *perm[shift + 1 :]))
-    for place, (name, value) in enumerate(zip(OPS[node.op].operands, node.inputs)):
+    for place, (name, value) in enumerate(zip(OPS[node.op].operands if node.op in OPS else (), node.inputs)):
         if name in ("axis", "axes") and value and value.data is not None:
             return _with_operand(node, rw, place, rw.constant((value.data + shift) % rank))
     return None

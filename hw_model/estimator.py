@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from npulab.hw_model.allocation.residency import L2
-from npulab.hw_model.allocation.sizes import at_shapes, is_view, known_values
+from npulab.hw_model.allocation.sizes import at_shapes, is_view, known_values, settle
 from npulab.hw_model.allocation.subgraphs import bodies
 from npulab.hw_model.report import Estimate, Kernel
 from npulab.hw_model.target.chip import Chip
@@ -89,7 +89,7 @@ def _narrowed(graph: Graph, precision: Any) -> Graph:
 
     def narrow(value: Value) -> Value:
         kept = replace(value.type, dtype=dtype) if value.dtype == FLOAT32 else value.type
-        return Value(value.name, kept, value.data)  # without its offset, which no longer holds
+        return Value(value.name, kept, value.data, identity=value.identity)  # without its offset, which no longer holds
 
     def convert(node: Node) -> Node:
         if node.op == "Cast" and node.operands[0].dtype == node.output.dtype:
@@ -116,6 +116,10 @@ class _Walk:
             if reason := _why_free(node, known):
                 self.free[reason] += 1
                 self.l2.hand_on(node)
+            elif node.decomposition and any(each.op in CONTROL_OPS for each in node.decomposition.walk()):
+                # Branches and loops are several launches, whatever holds them.
+                body = settle(node.decomposition, [value.type for value in node.operands])
+                yield from self.kernels(*body, f"{prefix}{node.name}/")
             elif node.op in CONTROL_OPS:
                 yield from self._control(node, known, prefix)
             elif not any(value.type.size for value in (*node.operands, *node.outputs)):

@@ -1,6 +1,7 @@
 """Runs graphs on JAX/XLA. Importing this package registers how every op runs."""
 
 import npulab.interp.jit.control
+import npulab.interp.jit.decomposed
 import npulab.interp.ops
 import npulab.interp.step.fused
 import npulab.interp.tile.ops  # noqa: F401

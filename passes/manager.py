@@ -18,6 +18,7 @@ from npulab.hw_model import load_chip
 from npulab.interp.memory.machine import has_plan
 from npulab.ir import LEVELS, Graph, Shapes, input_shapes, verify
 from npulab.ir.analysis.order import lost_control_edge
+from npulab.ir.analysis.weights import require_weights
 from npulab.ir.core.limits import check_tensor_bytes
 from npulab.ir.formats.opset import allowing_opset
 from npulab.passes.allowance import Allowance
@@ -73,6 +74,7 @@ def optimize(
     settings.validate(graph)
     chosen = resolve("default" if passes is None else passes, lambda: default_pipeline(graph, to, engines))
     if check:
+        require_weights(graph, "checking a pass, unless check=False turns that off,")
         _require_runnable_sizes(graph)
     if to != "graph":
         input_shapes(graph, shapes)
@@ -181,7 +183,7 @@ class _Run:
             yield
         except NpulabError as error:
             raise kind(each.name, f"{what}: {error}", self._so_far()) from error
-        except Exception as error:  # a user's pass may raise anything
+        except (Exception, SystemExit) as error:  # a user's pass may raise anything
             frame = traceback.extract_tb(error.__traceback__)[-1]
             cause = f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}: {error}"
             raise kind(each.name, f"{what}: {cause}", self._so_far()) from error

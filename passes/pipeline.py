@@ -106,7 +106,7 @@ def load_object(reference: str) -> Any:
             sys.path.insert(0, folder)
     try:
         module = SimpleNamespace(**runpy.run_path(source)) if is_file else importlib.import_module(source)
-    except Exception as error:  # the user's code may raise anything
+    except (Exception, SystemExit) as error:  # the user's code may raise anything
         raise InputError(f"cannot load {source}: {type(error).__name__}: {error}") from error
     if not hasattr(module, name):
         raise InputError(f"{source} has nothing named {name!r}")

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
-from npulab.ir import OPS, Emitter, Graph, Node, TensorType, Trait, Value, has_trait
+from npulab.ir import Emitter, Graph, Node, TensorType, Trait, Value, has_trait
 from npulab.ir.analysis.inference import with_inputs
 from npulab.ir.build.builder import name_outputs
+from npulab.ir.core.definition import is_opaque
 from npulab.ir.core.types import MAX_CARRIED
+from npulab.ir.ops.control import fits_attributes
 from npulab.passes.base import Context, Pass
 from npulab.support.errors import GraphError
 
@@ -63,7 +65,7 @@ class Rewriter(Emitter):
 
     def is_live(self, value: Value) -> bool:
         """Whether a value that a rule remembered from earlier in the sweep is still there."""
-        return value.name in self._makers or value.data is not None or value.name in self._inputs
+        return value.name in self._makers or value.is_constant or value.name in self._inputs
 
     def once(self, analysis: Callable[[Graph], Finding]) -> Finding:
         """`analysis(graph)`, worked out once a sweep. A table that it gives is the place for a rule's memory."""
@@ -90,7 +92,7 @@ class Rewriter(Emitter):
                 if maker not in dropped and not is_read and not self._must_stay(maker):
                     dropped.add(maker)
                     pending.append(maker)
-        constants = {value.name: value for value in read if value.data is not None}
+        constants = {value.name: value for value in read if value.is_constant}
         growth = sum(
             _weight(value) * ((self.uses(value) + change[name] > 0) - (self.uses(value) > 0))
             for name, value in constants.items()
@@ -103,7 +105,7 @@ class Rewriter(Emitter):
         for original in self.graph.nodes:
             node = with_inputs(original, [value and self._now(value) for value in original.inputs])
             self.nodes.clear()
-            result = rule(node, self) if node.op in OPS else None
+            result = None if is_opaque(node) else rule(node, self)
             if result is not None and result is not node and self._take(node, result):
                 changed = True
             else:
@@ -142,6 +144,8 @@ class Rewriter(Emitter):
         return True
 
     def _values_of(self, node: Node, result: Value | Sequence[Value] | Node) -> list[Value]:
+        if isinstance(result, Node) and result.decomposition and not fits_attributes(result.attrs):
+            result = self.add(result.op, result.inputs, result.attrs)  # a copy with other attributes needs another body
         if isinstance(result, Node):
             self.nodes += [] if result in self.nodes else [result]
             result = result.outputs
@@ -165,7 +169,7 @@ class Rewriter(Emitter):
         for old, value in zip(node.outputs, values):
             if value.name in made:
                 renamed.setdefault(value.name, replace(value, name=old.name, type=_carried_over(old, value)))
-            elif value.data is not None and value.name not in self._uses:
+            elif value.is_constant and value.name not in self._uses:
                 renamed.setdefault(value.name, replace(value, name=old.name))
         for old in node.outputs:
             if old.name in made and old.name not in renamed:  # now only a step on the way to the result
@@ -204,7 +208,7 @@ class Rewriter(Emitter):
                 suspects += self._makers_of(node)
 
     def _must_stay(self, node: Node) -> bool:
-        return node.name in self._pinned or node.op not in OPS
+        return node.name in self._pinned or is_opaque(node)
 
     def _makers_of(self, node: Node) -> list[Node]:
         return list(dict.fromkeys(self._makers[value.name] for value in node.operands if value.name in self._makers))
@@ -216,7 +220,7 @@ def _weight(constant: Value) -> int:
 
 def _held_weights(node: Node) -> int:
     inner = (each for body in node.subgraphs.values() for each in body.walk())
-    return sum(map(_weight, {value for each in inner for value in each.operands if value.data is not None}))
+    return sum(map(_weight, {value for each in inner for value in each.operands if value.is_constant}))
 
 
 def _carried_over(old: Value, new: Value) -> TensorType:

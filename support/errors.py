@@ -19,6 +19,10 @@ class OutputError(InputError):
     """A file cannot be written, or must not be."""
 
 
+class MissingDataError(InputError):
+    """A model refers to a file of weights that is not there."""
+
+
 class GraphError(NpulabError):
     """A graph breaks a rule of the IR."""
 

@@ -27,6 +27,9 @@ from npulab.support.errors import InputError
 # An executor, the address of a Dask scheduler, or a number of local processes.
 ExecutorLike: TypeAlias = Executor | str | int | None
 
+# What every worker unpickles before its work: whatever the user has registered in this process, by name.
+SENT_ALONG: dict[str, Any] = {}
+
 _MOST_PROCESSES_BY_DEFAULT = 8
 _MOST_SUBMITTED = 1024
 _SECONDS_TO_CONNECT = 10
@@ -54,7 +57,7 @@ def run_cases(
         raise InputError(f"expected an executor, a Dask address or a number of workers from 1 up, not {executor!r}")
     try:
         # By value, so that a lambda or a notebook's function travels, and every case gets it afresh.
-        job = cloudpickle.dumps(function)
+        job = cloudpickle.dumps((SENT_ALONG, function))
     except (pickle.PicklingError, TypeError) as error:
         raise InputError(f"the work cannot be sent to another process: {error}") from None
     left = dict(cases)
@@ -75,7 +78,7 @@ def run_cases(
 def _call(job: bytes, case: Any) -> Any:
     """What a case raises is its result, so that it is never taken for the executor's going away."""
     try:
-        return pickle.loads(job)(case)
+        return pickle.loads(job)[1](case)
     except Exception as error:
         return _lost_to(error)
 

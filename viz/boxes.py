@@ -35,7 +35,7 @@ def panel(graph: Graph, groups: Sequence[Group], title: str, finish: Callable[[G
     boxes = []
     for at, (group, held) in enumerate(zip(groups, nodes)):
         edges |= {(home[name], at): True for node in held for name in node.after if name in home}
-        for value in (value for node in held for value in node.operands if value.data is None):
+        for value in (value for node in held for value in node.operands if not value.is_constant):
             if value.name in made:
                 edges[made[value.name], at] = False
             else:
@@ -80,7 +80,7 @@ def _bundles(ports: dict[str, set[int]]) -> list[tuple[list[str], frozenset[int]
 
 
 def node_box(node: Node) -> Box:
-    constants = [_constant(value) for value in node.operands if value.data is not None]
+    constants = [_constant(value) for value in node.operands if value.is_constant]
     bodies = [_census(inner for inner in body.walk() if _does_work(inner)) for body in node.subgraphs.values()]
     details = [clip(line, _WIDTH) for line in (", ".join(constants), _attributes(node), *bodies[:_LINES]) if line]
     is_free = bool(node.marks.get(marks.NO_TASK))

@@ -50,6 +50,8 @@ def find_changes(before: Graph, after: Graph) -> Changes:
 
 def _key(node: Node, renamed: dict[str, str]) -> Any:
     def operand(value: Value | None) -> Any:
+        if value and value.identity:
+            return value.identity
         if value is None or value.data is None:
             return value and renamed.get(value.name, value.name)
         return value.type, value.data.flat[:8].tobytes()

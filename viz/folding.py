@@ -94,4 +94,4 @@ def _split(name: str) -> Path:
 
 
 def _of_weights(node: Node) -> Path:
-    return max((_split(value.name)[:-1] for value in node.operands if value.data is not None), key=len, default=())
+    return max((_split(value.name)[:-1] for value in node.operands if value.is_constant), key=len, default=())

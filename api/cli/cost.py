@@ -31,7 +31,7 @@ def command(
     claim(csv)
     target, shapes = load_chip(chip), parse_shapes(shape)
     with working("estimating"):
-        cost = estimate(load(model), target, shapes, l2_resident or (), precision=precision)
+        cost = estimate(load(model, weights=False), target, shapes, l2_resident or (), precision=precision)
     if csv:
         cost.table.to_csv(csv)
     if as_json:

@@ -10,11 +10,12 @@ import typer
 from npulab.cli import options
 from npulab.cli.status import is_our_fault
 from npulab.cli.terminal import working
-from npulab.support.errors import InputError, NpulabError
+from npulab.support.errors import InputError, MissingDataError, NpulabError
 from npulab.support.guard import claim
 from npulab.support.text import printable, text_table
 
 if TYPE_CHECKING:
+    from npulab.ir import Graph
     from npulab.passes import PassError, Result
 
 
@@ -60,7 +61,7 @@ def command(
     as_json: options.JsonOption = False,
 ) -> None:
     """Rewrite a model with every pass checked, and print a row for each pass."""
-    from npulab.files import load, path_and_format, require_savable, save
+    from npulab.files import path_and_format, require_savable, save
     from npulab.ir.formats.npz import load_arrays
     from npulab.viz.page import suffix_of
 
@@ -72,7 +73,7 @@ def command(
     if output and path_and_format(output, "write")[1] != ".npug" and to in ("device", "kernel", "tile"):
         raise InputError(f"ONNX cannot hold the {to} level; save it as {Path(output).stem}.npug")
     with working("loading"):
-        graph, samples = load(model, freeze_defaults=freeze_defaults), [load_arrays(path) for path in inputs or ()]
+        graph, samples = _loaded(model, check, freeze_defaults), [load_arrays(path) for path in inputs or ()]
     if output:
         require_savable(graph, output)
     names = options.parse_passes(passes)
@@ -106,6 +107,18 @@ def command(
         save(result.graph, output)
     options.print_json(result.to_dict()) if as_json else print(result)
     _write_page(result, report)
+
+
+def _loaded(model: str, check: bool, freeze_defaults: bool) -> "Graph":
+    from npulab.files import load
+
+    try:
+        return load(model, freeze_defaults=freeze_defaults)
+    except MissingDataError as error:
+        if check:
+            raise MissingDataError(f"{error}; --no-check rewrites a model without its weights") from None
+        options.tell(f"npulab: {printable(error)}; going on without weights")
+        return load(model, weights=False, freeze_defaults=freeze_defaults)
 
 
 @contextmanager

@@ -41,7 +41,8 @@ def command(
     claim(output)
     sizing = {} if limit is None else {"limit": limit}
     with working("loading"):
-        graph, second = load(model), None if after is None else load(after)
+        # Two models are compared by their weights too.
+        graph, second = (load(model, weights=False), None) if after is None else (load(model), load(after))
     if plot and output:
         return _plot(graph, plot, output, chip, shapes)
     verdict = None

@@ -26,6 +26,8 @@ def read_header(model: ModelProto, graph: Graph) -> dict[str, Any]:
         # The IR gives an output that is listed twice a second name.
         "repeats": {v.name: info.name for v, info in zip(graph.outputs, model.graph.output) if v.name != info.name},
         "versions": (model.ir_version, opsets_of(model).get("")),
+        "imports": {domain: version for domain, version in opsets_of(model).items() if domain},
+        "functions": [function.SerializeToString() for function in model.functions],
         "notes": read_annotations(model.graph),
     }
 

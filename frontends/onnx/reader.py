@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain
+from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +17,24 @@ import numpy as np
 from google.protobuf.message import Message
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from npulab.frontends.onnx import functions, tensors
+from npulab.frontends.onnx import foreign, functions, tensors
 from npulab.frontends.onnx.control import CONTROL_READERS
 from npulab.frontends.onnx.draft import Draft
 from npulab.frontends.onnx.header import read_header
+from npulab.frontends.onnx.opaque import Surroundings
 from npulab.frontends.onnx.schemas import NEWEST, Schema, plain, schema_of
 from npulab.frontends.onnx.scope import UNREADABLE, Body, Scope, in_order, subgraphs, walk
 from npulab.frontends.onnx.upgrade import RENAMED, needs_body, upgrade
-from npulab.ir import OPS, Graph, Value
+from npulab.ir import OPS, Graph, Node, TensorType, Value
 from npulab.ir.analysis.defaults import with_defaults
 from npulab.ir.analysis.labels import untied_types
 from npulab.ir.build.builder import name_outputs
+from npulab.ir.build.defining import is_free_domain
 from npulab.ir.core import dtypes
+from npulab.ir.core.definition import is_opaque
+from npulab.ir.core.graph import DECOMPOSITION
 from npulab.ir.core.limits import check_nesting, check_node_count
-from npulab.ir.core.marks import ONNX, OPSET
+from npulab.ir.core.marks import GUESSED, MADE_FOR, ONNX, OPSET
 from npulab.ir.formats.opset import OLDEST
 from npulab.ir.ops.control import inferred_afresh
 from npulab.support.errors import GraphError, InputError, ShapeError, UnsupportedError
@@ -38,8 +43,11 @@ from npulab.support.text import printable
 # An unnamed last output still counts for these.
 _COUNTED_OUTPUTS = ("Split", *CONTROL_READERS)
 
+# ONNX's function ops that an NPU runs as one kernel. The others, such as its losses, are inlined.
+_ONE_KERNEL = ("Attention", "RotaryEmbedding", "SwiGLU")
 
-def from_onnx(model: ModelProto, path: Path | None = None) -> Graph:
+
+def from_onnx(model: ModelProto, path: Path | None = None, weights: bool = True) -> Graph:
     """The model as a graph. `path` is where it was read from, which external data needs."""
     source = path or "the model"
     opsets = functions.opsets_of(model)
@@ -48,7 +56,7 @@ def from_onnx(model: ModelProto, path: Path | None = None) -> Graph:
         raise InputError(f"{source} has {lack}: it is cut short, or not an ONNX model")
     if not _is_text(model):
         raise InputError(f"{source} is damaged: it has a name that is not UTF-8")
-    reader = Reader(model, path)
+    reader = Reader(model, path, weights)
     try:
         graph = reader.main_graph(model.graph, opsets)
     except GraphError:
@@ -76,34 +84,38 @@ def _is_text(message: Message) -> bool:
 
 
 class Reader:
-    def __init__(self, model: ModelProto, path: Path | None) -> None:
+    def __init__(self, model: ModelProto, path: Path | None = None, weights: bool = True) -> None:
         self.path = path
+        self._read_weight = tensors.read_tensor if weights else tensors.outline_tensor
         self.keeps_defaults = model.ir_version >= 4
         self.functions = functions.local_functions(model)
         self.missing: set[str] = set()
         self._surveyed: set[functions.Key] = set()
         self._count = 0
+        # The names in the file of the values whose dtypes rest on a guess about an opaque node.
+        self._guessed: set[str] = set()
+        self._symbols: set[object] = set()
 
     def main_graph(self, proto: GraphProto, opsets: Mapping[str, int]) -> Graph:
         scope = Scope(Body(proto), opsets)
         weights = self._weights(proto)
         # Before IR version 4 each weight had to be listed as an input. Since then, that makes it a default value.
-        infos = [info for info in proto.input if info.name not in weights or self.keeps_defaults]
-        types = []
+        constants = {
+            name for name, array in weights.items() if not (self.keeps_defaults and isinstance(array, np.ndarray))
+        }
+        infos = [info for info in proto.input if info.name not in constants]
+        types = {}
         for info in infos:
-            types.append(UNREADABLE.type)
             with self._noting():
-                types[-1] = tensors.read_input_type(info)
+                types[info.name] = tensors.read_input_type(info)
         # An If whose condition is known is replaced by its branch, and that must not rest on a shared label.
-        loose = untied_types(types) if any(node.op_type == "If" for node in self._all_nodes(proto)) else types
-        inputs = []
-        for info, kind in zip(infos, loose):
-            inputs.append(
-                UNREADABLE
-                if kind == UNREADABLE.type and self.missing
-                else Value(scope.body.value_names.fresh(info.name), kind)
-            )
-            scope.define(info.name, inputs[-1], "a graph input")
+        has_if = any(node.op_type == "If" for node in self._all_nodes(proto))
+        loose = dict(zip(types, untied_types(list(types.values())))) if has_if else types
+        self._symbols = {size for kind in loose.values() for size in kind.shape or ()}
+        inputs = [Value(scope.body.value_names.fresh(name), kind) for name, kind in loose.items()]
+        readable = dict(zip(loose, inputs))
+        for info in infos:
+            scope.define(info.name, readable.get(info.name, UNREADABLE), "a graph input")
         defaults = {info.name: weights.pop(info.name) for info in infos if info.name in weights}
         outputs = self.contents(proto, scope, weights)
         for info, value in zip(proto.output, outputs):
@@ -115,7 +127,7 @@ class Reader:
         graph = Graph(proto.name or "graph", tuple(inputs), tuple(scope.body.nodes), tuple(outputs))
         if self.missing:
             return graph
-        graph = with_defaults(graph if loose == types else inferred_afresh(graph, types), defaults)
+        graph = with_defaults(graph if loose == types else inferred_afresh(graph, list(types.values())), defaults)
         return name_outputs(graph, [info.name for info in proto.output])
 
     def _all_nodes(self, proto: GraphProto) -> Iterator[NodeProto]:
@@ -123,7 +135,7 @@ class Reader:
 
     def _weights(self, proto: GraphProto) -> dict[str, Any]:
         """The initializers' arrays, with None for each of a type that the IR lacks."""
-        stored: list[tuple[str, Any, Any]] = [(each.name, tensors.read_tensor, each) for each in proto.initializer]
+        stored: list[tuple[str, Any, Any]] = [(each.name, self._read_weight, each) for each in proto.initializer]
         stored += [(each.values.name, tensors.read_sparse_tensor, each) for each in proto.sparse_initializer]
         arrays: dict[str, Any] = {}
         for name, read, tensor in stored:
@@ -172,9 +184,11 @@ class Reader:
         results: Sequence[Value | None] = [UNREADABLE] * len(names)
         if UNREADABLE in inputs:
             self._survey(node, scope.opsets)
-        elif names:
+        elif names or not _is_known(node, scope.opsets, self.functions):
             try:
+                first = len(scope.body.nodes)
                 results = self._results(node, draft, scope)
+                self._hand_on_guesses(node, inputs, results, scope.body, first)
             except UnsupportedError as error:
                 self.missing.update(error.missing)
                 self._survey(node, scope.opsets)
@@ -195,11 +209,15 @@ class Reader:
             if not each.name.startswith("__") and (not each.ref_attr_name or each.ref_attr_name in scope.attributes)
         }
         if function := self.functions.get(functions.key_of(node)):
-            return self._call(function, draft, attributes, scope)
+            return self._call(node, function, draft, attributes, scope, is_free_domain(functions.domain_of(node)))
+        if not _is_known(node, scope.opsets, self.functions):
+            return self._opaque(node, draft, attributes, scope)
         schema = _supported_schema(node, scope.opsets)
         if schema:
             _check_call(schema, draft, attributes)
         if _is_native(node) and not needs_body(draft):
+            if draft.op == "Constant" and len(attributes) == 1 and "value" in attributes:
+                return [scope.body.constant(self._read_weight(attributes["value"].t, self.path), name=draft.outputs[0])]
             draft.attrs = {name: self._attribute(attribute) for name, attribute in attributes.items()}
             if draft.op == "Constant":
                 return [_constant(draft)]
@@ -214,18 +232,116 @@ class Reader:
                 raise UnsupportedError(f"attribute {name} of op {node.op_type}" for name in lacking)
         with_body = functions.schema_with_body(node, draft.opset)
         assert with_body is not None
-        return self._call(functions.schema_body(with_body, node, draft.inputs, attributes), draft, attributes, scope)
+        function = functions.schema_body(with_body, node, draft.inputs, attributes)
+        return self._call(node, function, draft, attributes, scope, foreign.op_name(node) in _ONE_KERNEL)
+
+    def _opaque(
+        self, node: NodeProto, draft: Draft, attributes: Mapping[str, AttributeProto], scope: Scope
+    ) -> list[Value | None]:
+        _require_opaque(node, scope.opsets)
+        op, body = foreign.op_name(node), scope.body
+        if not foreign.can_hold(attributes):
+            raise UnsupportedError(f"op {op}")
+        attrs = foreign.read_attributes(attributes, partial(tensors.read_tensor, model_path=self.path))
+        if op in OPS:  # the user has given it a meaning
+            return list(body.add(op, draft.inputs, attrs, name=draft.name, outputs=draft.outputs).outputs)
+        if body.surroundings is None:
+            body.surroundings = Surroundings(body.proto, scope.opsets)
+        found = body.surroundings.results(node, draft.inputs, scope.values, self._guessed)
+        self._guessed.update(name for name, each in zip(filter(None, node.output), found) if each.is_guessed)
+        outputs = [
+            Value(body.value_names.fresh(wish), self._without_stray_symbols(each.type))
+            for wish, each in zip(filter(None, draft.outputs), found)
+        ]
+        note = foreign.source_note(node, draft.opset, attributes, draft.outputs)
+        note["guessed"] = [each.is_guessed for each in found]
+        body.append(
+            Node(body.node_names.fresh(draft.name), op, tuple(draft.inputs), tuple(outputs), attrs, (), {ONNX: note})
+        )
+        return _at_their_places(outputs, draft.outputs)
+
+    def _without_stray_symbols(self, declared: TensorType) -> TensorType:
+        """A label that no input has can never be bound."""
+        sizes = declared.shape and tuple(n if type(n) is int or n in self._symbols else None for n in declared.shape)
+        return replace(declared, shape=sizes)
+
+    def _hand_on_guesses(
+        self, node: NodeProto, inputs: Sequence[Value | None], results: Sequence[Value | None], body: Body, first: int
+    ) -> None:
+        """Mark what was made of a value whose dtype is guessed, so that no rewrite leans on the guess."""
+        doubted = {value.dtype for name, value in zip(node.input, inputs) if value and name in self._guessed}
+        if not doubted or (len(body.nodes) > first and is_opaque(body.nodes[-1])):
+            return
+        if node.op_type == "CastLike" and node.input[1] in self._guessed:
+            raise UnsupportedError(
+                "op CastLike to the type of what an opaque node gives, which the file does not state"
+            )
+        body.nodes[first:] = [replace(each, marks={**each.marks, GUESSED: True}) for each in body.nodes[first:]]
+        if node.op_type != "Cast":
+            self._guessed.update(name for name, value in zip(node.output, results) if value and value.dtype in doubted)
 
     def _call(
-        self, function: FunctionProto, call: Draft, attributes: Mapping[str, AttributeProto], caller: Scope
+        self,
+        node: NodeProto,
+        function: FunctionProto,
+        call: Draft,
+        attributes: Mapping[str, AttributeProto],
+        caller: Scope,
+        stays_whole: bool,
     ) -> list[Value | None]:
-        """Inline a function."""
+        defaulted = {**{each.name: each for each in function.attribute_proto}, **attributes}
+        if not (stays_whole and any(call.outputs) and foreign.can_hold(defaulted)):
+            return self._inline(function, call, attributes, caller)
+        attrs = foreign.read_attributes(defaulted, partial(tensors.read_tensor, model_path=self.path))
+        note = foreign.source_note(node, call.opset, attributes, call.outputs)
+        self._guessed.update(formal for formal, name in zip(function.input, node.input) if name in self._guessed)
+        body = self.function_body(
+            function, call.inputs, attributes, note["results"], caller.opsets, (*caller.path, call.name)
+        )
+        attrs[DECOMPOSITION] = replace(body, marks={MADE_FOR: dict(attrs), ONNX: note})
+        wishes = list(filter(None, call.outputs))
+        results = caller.body.add(foreign.op_name(node), call.inputs, attrs, name=call.name, outputs=wishes).outputs
+        self._guessed.update(name for formal, name in zip(function.output, node.output) if formal in self._guessed)
+        return _at_their_places(results, call.outputs)
+
+    def function_body(
+        self,
+        function: FunctionProto,
+        operands: Sequence[Value | None],
+        attributes: Mapping[str, AttributeProto],
+        results: Sequence[int],
+        opsets: Mapping[str, int],
+        path: tuple[str, ...] = (),
+    ) -> Graph:
+        """The function as a graph for these operands, which gives the results at those places."""
+        if results[-1] >= len(function.output):
+            raise ShapeError(f"it has {len(function.output)} outputs, not {results[-1] + 1}")
+        body = Body(GraphProto(node=function.node, value_info=function.value_info))
+        names = chain(function.input, repeat("surplus"))
+        inputs = [value and Value(body.value_names.fresh(name), value.type) for value, name in zip(operands, names)]
+        wishes = [name if index in results else None for index, name in enumerate(function.output)]
+        call = Draft(function.name, function.name, 0, inputs, {}, wishes, body)
+        outputs = self._inline(function, call, attributes, Scope(body, opsets, path=path), prefix="")
+        if UNREADABLE in outputs:
+            raise UnsupportedError(())
+        if len(present := list(filter(None, outputs))) < len(results):
+            raise ShapeError(f"an output of the function {function.name!r} is an absent input")
+        return Graph(function.name, tuple(filter(None, inputs)), tuple(body.nodes), tuple(present))
+
+    def _inline(
+        self,
+        function: FunctionProto,
+        call: Draft,
+        attributes: Mapping[str, AttributeProto],
+        caller: Scope,
+        prefix: str | None = None,
+    ) -> list[Value | None]:
         scope = Scope(
             caller.body,
             {**caller.opsets, **functions.opsets_of(function)},
-            path=(*caller.path, call.name),
+            path=(*caller.path, call.name) if prefix is None else caller.path,
             attributes={**{each.name: each for each in function.attribute_proto}, **attributes},
-            prefix=f"{call.name}/",
+            prefix=f"{call.name}/" if prefix is None else prefix,
             results={formal: wish for formal, wish in zip(function.output, call.outputs) if wish},
             values={formal: call.input(index) for index, formal in enumerate(function.input)},
         )
@@ -250,7 +366,7 @@ class Reader:
             key = functions.key_of(each)
             if key not in self.functions:
                 with self._noting():
-                    _supported_schema(each, opsets)
+                    (_supported_schema if _is_known(each, opsets, self.functions) else _require_opaque)(each, opsets)
             elif key not in self._surveyed:
                 self._surveyed.add(key)
                 for inner in self.functions[key].node:
@@ -262,12 +378,32 @@ def _is_native(node: NodeProto) -> bool:
     return not functions.domain_of(node) and (op == "Constant" or (op in OPS and OPS[op].level == "graph"))
 
 
+def _is_known(node: NodeProto, opsets: Mapping[str, int], local: Mapping[functions.Key, FunctionProto]) -> bool:
+    """Whether the IR, the model or ONNX's schema says what the op means."""
+    opset = opsets.get(functions.domain_of(node), 0)
+    if _is_native(node) or functions.key_of(node) in local:
+        return True
+    return bool(schema_of(node.op_type, opset, functions.domain_of(node)) and functions.schema_with_body(node, opset))
+
+
+def _require_opaque(node: NodeProto, opsets: Mapping[str, int]) -> None:
+    """A node can be carried along if it holds no graph, works on tensors, and has no name of the lower levels."""
+    op, domain = foreign.op_name(node), functions.domain_of(node)
+    schema = schema_of(node.op_type, opsets.get(domain, 0), domain)
+    takes_tensors = schema is None or all(port.dtypes for port in (*schema.inputs, *schema.outputs))
+    if subgraphs(node) or not takes_tensors or (op in OPS and not OPS[op].decomposition):
+        raise UnsupportedError(f"op {op}")
+
+
+def _at_their_places(results: Sequence[Value], wishes: Sequence[str | None]) -> list[Value | None]:
+    supply = iter(results)
+    return [next(supply) if wish else None for wish in wishes]
+
+
 def _supported_schema(node: NodeProto, opsets: Mapping[str, int]) -> Schema | None:
     """The schema of a node that can be read. CANN's ops have none."""
     op, domain = node.op_type, functions.domain_of(node)
     opset = opsets.get(domain, 0)
-    if not _is_native(node) and not (schema_of(op, opset, domain) and functions.schema_with_body(node, opset)):
-        raise UnsupportedError(f"op {domain}.{op}" if domain else f"op {op}")
     if domain:
         return schema_of(op, opset, domain)
     if opset > NEWEST:

@@ -6,12 +6,16 @@ import graphlib
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from onnx import AttributeProto, GraphProto, NodeProto
 
 from npulab.ir import Emitter, TensorType, Value
 from npulab.ir.build.builder import Names
 from npulab.support.errors import GraphError
+
+if TYPE_CHECKING:
+    from npulab.frontends.onnx.opaque import Surroundings
 
 # Stands for what an unsupported node would have made, so that reading can go on and find the rest.
 UNREADABLE = Value("", TensorType("bool", None))
@@ -36,6 +40,8 @@ class Body(Emitter):
 
     def __init__(self, graph: GraphProto, blurred: bool = False, careful: bool = False) -> None:
         super().__init__()
+        self.proto = graph
+        self.surroundings: Surroundings | None = None  # looked at only if an opaque node needs it
         self.value_names = _Reserved(defined_names(graph))
         self.node_names = _Reserved(node.name for node in graph.node)
         # Whether captured values lose their shapes, for a body that does not fit the ones that they have.

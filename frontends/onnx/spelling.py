@@ -39,7 +39,7 @@ def first_opset(node: Node, start: int) -> int | None:
 
 
 def _spelled(node: Node, opset: int, emitter: Emitter) -> Iterator[Spelled]:
-    if node.op not in OPS:
+    if node.op not in OPS or OPS[node.op].decomposition:
         raise TooOld("")
     emitter.nodes = []
     outputs: list[str | None] = [value.name for value in node.outputs]

@@ -28,23 +28,23 @@ _PAGE = 4096
 _TEXT_ERRORS = (onnx.parser.ParseError, ValueError, IndexError, RuntimeError, DecodeError)
 
 
-def load_binary(path: Path) -> Graph:
+def load_binary(path: Path, weights: bool = True) -> Graph:
     try:
         model = ModelProto.FromString(read_bytes(path))
     except DecodeError as error:
         _require_shallow(error, path)
         raise InputError(f"{path} is cut short, or not an ONNX model") from None
-    return from_onnx(model, path)
+    return from_onnx(model, path, weights)
 
 
-def load_text(path: Path) -> Graph:
+def load_text(path: Path, weights: bool = True) -> Graph:
     text = read_text(path)
     try:
         model = onnx.parser.parse_model(text)
     except _TEXT_ERRORS as error:
         _require_shallow(error, path)
         raise InputError(f"{path} is not ONNX text: {_cause(error)}") from None
-    return from_onnx(model, path)
+    return from_onnx(model, path, weights)
 
 
 def _require_shallow(error: Exception, path: Path) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto, TypeProto, ValueInfoProto, helper, numpy_helper
 
 from npulab.ir import Array, DType, TensorType
+from npulab.ir.analysis.weights import is_weight
 from npulab.ir.core import dtypes
 from npulab.ir.core.limits import check_tensor_bytes
-from npulab.support.errors import InputError, UnsupportedError
+from npulab.support.errors import InputError, MissingDataError, UnsupportedError
 from npulab.support.guard import note_read
 
 Declared = tuple[int | str | None, ...]
@@ -88,6 +90,18 @@ def _require_in_range(tensor: TensorProto, dtype: DType, owner: str) -> None:
         raise InputError(f"{owner} has the element {wrong}, which {dtype.name} cannot hold{note}")
 
 
+def outline_tensor(tensor: TensorProto, model_path: Path | None) -> Array | TensorType:
+    """The type alone of a weight. A setting, such as a shape, is read wherever its data is there."""
+    kind = _checked_type(tensor.data_type, tensor.dims, f"tensor {tensor.name!r}")
+    if not is_weight(kind):
+        with suppress(MissingDataError):
+            return read_tensor(tensor, model_path)
+    for entry in tensor.external_data:
+        if entry.key == "location" and model_path:
+            note_read(model_path.parent / entry.value, by_model=model_path)  # unread, it is still not to be replaced
+    return kind
+
+
 def read_sparse_tensor(sparse: SparseTensorProto, model_path: Path | None) -> Array:
     owner = f"sparse tensor {sparse.values.name!r}"
     kind = _checked_type(sparse.values.data_type, sparse.dims, owner)
@@ -127,7 +141,7 @@ def _read_external(tensor: TensorProto, size: int, model_path: Path | None) -> A
     location = entries.get("location", "")
     whereabouts = f"tensor {tensor.name!r} is stored in {location!r}"
     if model_path is None:
-        raise InputError(f"{whereabouts}; load the model by its path, so that the file can be found")
+        raise MissingDataError(f"{whereabouts}; load the model by its path, so that the file can be found")
     try:
         offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or size
         source = (model_path.parent / location).resolve()
@@ -146,6 +160,8 @@ def _read_external(tensor: TensorProto, size: int, model_path: Path | None) -> A
             file.readinto(content.data)
     except InputError:
         raise
+    except FileNotFoundError:
+        raise MissingDataError(f"{whereabouts}, which does not exist") from None
     except OSError as error:
         raise InputError(f"{whereabouts}, which cannot be read: {error.strerror}") from None
     except (ValueError, RuntimeError):

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from npulab.frontends.onnx.annotations import annotated_values, write_annotations
 from npulab.frontends.onnx.downgrade import TooOld
+from npulab.frontends.onnx.foreign import note_of, written_call
+from npulab.frontends.onnx.function_table import FunctionTable
 from npulab.frontends.onnx.header import output_shapes, with_repeated_outputs, write_header
+from npulab.frontends.onnx.schemas import schema_of
 from npulab.frontends.onnx.spelling import Spelled, capture_count, spell, stored
 from npulab.frontends.onnx.tensors import packed_bytes, write_type
 from npulab.ir import Array, Emitter, Graph, Node, Value, verify
+from npulab.ir.analysis.weights import SAVING_AS_ONNX, require_weights
 from npulab.ir.build.builder import Names, name_outputs
+from npulab.ir.build.inlining import inlined
 from npulab.ir.core import dtypes
+from npulab.ir.core.definition import is_opaque
 from npulab.ir.core.layout import uses_layouts
 from npulab.ir.core.marks import ONNX
 from npulab.ir.formats.opset import opsets_of
@@ -23,6 +30,8 @@ from npulab.support.errors import InputError, UnsupportedError
 
 # Before this IR version every initializer had to be an input too.
 _OLDEST_IR = 4
+_IR_WITH_FUNCTIONS = 8
+_IR_WITH_OVERLOADS = 10
 
 
 def to_onnx(graph: Graph) -> ModelProto:
@@ -40,10 +49,11 @@ def outline(graph: Graph) -> tuple[ModelProto, list[Array]]:
         raise InputError(f"only the graph level can be written as ONNX; save a {graph.level} graph as .npug")
     if laid_out := next(filter(uses_layouts, graph.walk()), None):
         raise InputError(f"ONNX has no layouts, but {laid_out!r} uses one; save the graph as .npug")
+    require_weights(graph, SAVING_AS_ONNX)
     graph = with_repeated_outputs(name_outputs(graph, [value.name for value in graph.outputs]))
     opset, limit = opsets_of(graph)
     while True:
-        writer, model = _Writer(graph, opset), ModelProto()
+        writer, model = _Writer(graph, opset, FunctionTable(graph, opset)), ModelProto()
         writer.main_graph(graph, model.graph)
         if writer.missing:
             raise UnsupportedError(writer.missing)
@@ -57,6 +67,11 @@ def outline(graph: Graph) -> tuple[ModelProto, list[Array]]:
         opset = writer.opset
     model.opset_import.add(domain="", version=opset)
     model.ir_version = max(_ir_version(graph, model), _OLDEST_IR)
+    model.functions.extend(writer.functions.written.values())
+    for function in model.functions:
+        model.ir_version = max(model.ir_version, _IR_WITH_OVERLOADS if function.overload else _IR_WITH_FUNCTIONS)
+    imports = {**writer.functions.imports(), **writer.imports, **graph.marks.get(ONNX, {}).get("imports", {})}
+    model.opset_import.extend(helper.make_opsetid(domain, version) for domain, version in imports.items() if domain)
     write_header(model, graph)
     return model, list(writer.weights.values())
 
@@ -70,8 +85,9 @@ def _ir_version(graph: Graph, model: ModelProto) -> int:
 class _Writer:
     """One attempt. It raises its opset when a node needs that, and then what it wrote before is void."""
 
-    def __init__(self, graph: Graph, opset: int) -> None:
-        self.opset = opset
+    def __init__(self, graph: Graph, opset: int, functions: FunctionTable) -> None:
+        self.opset, self.functions = opset, functions
+        self.imports: dict[str, int] = {}
         self.newest: Node | None = None  # the node that asked for that opset
         self.missing: set[str] = set()
         self.weights: dict[str, Array] = dict(graph.defaults)
@@ -117,8 +133,59 @@ class _Writer:
     def _nodes(self, place: _Place) -> None:
         emitter = Emitter(place.graph.values, [node.name for node in place.graph.nodes])
         for node in place.graph.nodes:
+            if node.decomposition or (is_opaque(node) and note_of(node)):
+                self._foreign(node, place)
+                continue
             for spelled in self._spell(node, emitter):
                 self._node(spelled, place)
+
+    def _foreign(self, node: Node, place: _Place) -> None:
+        names = (
+            [self._name(value, place) if value else "" for value in ports] for ports in (node.inputs, node.outputs)
+        )
+        call, note = written_call(node, *names), note_of(node)
+        self.imports[call.domain] = note.get("version") or 1
+        if node.decomposition and call.domain:
+            self.functions.define(node, call, partial(self._function, node, call))
+        elif node.decomposition:
+            self._require_opset(note["since"], node)
+        elif not call.domain and (schema := schema_of(node.op, self.opset)) and schema.since != note["since"]:
+            self.missing.add(f"op {node.op} in another opset than its own, {note['version']}")
+        place.proto.node.append(call)
+        # Nothing else could tell a reader these types.
+        ends = {value.name for value in place.graph.outputs} if "guessed" in note else ()
+        for value, is_guessed in zip(node.outputs, note.get("guessed", ())):
+            if not is_guessed and value.name not in ends:
+                place.proto.value_info.append(_info(place.names[value.name], value, value.shape))
+
+    def _function(self, node: Node, call: NodeProto) -> FunctionProto:
+        assert node.decomposition is not None
+        # Within a function onnxruntime ignores a call's overload, and runs another body. So none is left to call.
+        body = inlined(replace(node.decomposition, marks={}), lambda each: "." in each.op)
+        fresh = Names(body.values).fresh
+        body = name_outputs(body, [fresh("result") for _ in node.outputs])
+        inner, proto = _Writer(body, self.opset, self.functions), GraphProto()
+        inner.main_graph(body, proto)
+        self._require_opset(inner.opset, inner.newest)
+        self.missing |= inner.missing
+        constants = [
+            helper.make_node("Constant", [], [name], value=numpy_helper.from_array(array))
+            for name, array in inner.weights.items()
+        ]
+        present = iter(body.inputs)
+        return FunctionProto(
+            domain=call.domain,
+            name=call.op_type,
+            input=[next(present).name if value else inner.names.fresh("absent") for value in node.inputs],
+            output=[value.name for value in body.outputs],
+            attribute=[each.name for each in call.attribute],
+            node=[*constants, *proto.node],
+            opset_import=[helper.make_opsetid(*entry) for entry in {**inner.imports, "": self.opset}.items()],
+        )
+
+    def _require_opset(self, opset: int, node: Node | None) -> None:
+        if opset > self.opset:
+            self.opset, self.newest = opset, node
 
     def _node(self, spelled: Spelled, place: _Place) -> None:
         draft = spelled.draft
@@ -153,8 +220,7 @@ class _Writer:
         except TooOld as lack:
             self.missing.add(f"op {node.op}{str(lack) and f' with {lack}'} in ONNX")
             return []
-        if opset > self.opset:
-            self.opset, self.newest = opset, node
+        self._require_opset(opset, node)
         return spelled
 
 
@@ -170,7 +236,7 @@ class _Place:
 
 def _annotate(graph: Graph, proto: GraphProto, names: Mapping[str, str]) -> None:
     if notes := graph.marks.get(ONNX, {}).get("notes"):
-        ends = {value.name for value in graph.outputs}
+        ends = {value.name for value in graph.outputs} | {info.name for info in proto.value_info}
         inner = [graph.values[name] for name in annotated_values(notes) if name in graph.producers and name not in ends]
         sizes = ([n if type(n) is int else None for n in v.shape] if v.shape is not None else None for v in inner)
         write_annotations(proto, notes, [_info(names[v.name], v, shape) for v, shape in zip(inner, sizes)])

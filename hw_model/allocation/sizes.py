@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from npulab.hw_model.memo import Memo, signature
-from npulab.ir import OPS, Graph, Node, Shapes, TensorType, Trait, Value, bind_symbols, dims, has_trait, input_shapes
+from npulab.ir import Graph, Node, Shapes, TensorType, Trait, Value, bind_symbols, dims, has_trait, input_shapes
 from npulab.ir.analysis.defaults import with_frozen_defaults
 from npulab.ir.analysis.inference import reinferred
+from npulab.ir.core.definition import definition_of
+from npulab.ir.ops.control import with_typed_bodies
 from npulab.support.errors import ShapeError
 
 _RESULT_TYPES: Memo[tuple[TensorType, ...]] = Memo()
@@ -51,6 +54,8 @@ def settle(
             results.append(value)
         if operands != node.inputs or tuple(results) != node.outputs:
             node = Node(node.name, node.op, operands, tuple(results), node.attrs, node.after, node.marks)
+            with suppress(ShapeError):  # an assumed shape need not suit a body
+                node = with_typed_bodies(node) if node.decomposition else node
         nodes.append(node)
     ends = [tuple(current.get(value.name, value) for value in values) for values in (graph.inputs, graph.outputs)]
     return replace(graph, inputs=ends[0], nodes=tuple(nodes), outputs=ends[1]), frozenset(assumed)
@@ -93,7 +98,8 @@ def known_values(graph: Graph, given: Sequence[str] = ()) -> set[str]:
     """The names of the values that a compiler can work out before any input arrives."""
     known = {*graph.constants, *given}
     for node in graph.nodes:
-        if node.op not in OPS or OPS[node.op].level in ("kernel", "tile") or node.op == "TensorMove":
+        record = definition_of(node)
+        if record is None or record.level in ("kernel", "tile") or node.op == "TensorMove":
             continue
         if has_trait(node, Trait.SHAPE_ONLY) or all(value.name in known for value in node.operands):
             known.update(value.name for value in node.outputs)

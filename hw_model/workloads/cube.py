@@ -64,7 +64,7 @@ def convolution(node: Node) -> list[Launch]:
         unfold=max(1.0, groups * m * k / math.prod(image)),
     )
     # The cube reads and writes blocks, so plain tensors are converted round it. A constant is converted beforehand.
-    before = [_conversion(value) for value in (x, w) if not _is_blocked(value) and value.data is None]
+    before = [_conversion(value) for value in (x, w) if not _is_blocked(value) and not value.is_constant]
     after = [] if _is_blocked(node.output) else [_conversion(node.output)]
     return [*before, Launch("convolution", work, (x, w)), *after]
 

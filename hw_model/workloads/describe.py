@@ -1,4 +1,4 @@
-"""Says what a node launches: by its own rule if it has one, and otherwise by its traits."""
+"""Says what a node launches: by its op's own rule, by its traits, or by its decomposition."""
 
 from __future__ import annotations
 
@@ -7,19 +7,19 @@ from dataclasses import replace
 
 from npulab.hw_model.memo import Memo, signature
 from npulab.hw_model.workloads import cube, movement, vector
-from npulab.hw_model.workloads.launch import BY_OP, Describer, Launch
-from npulab.ir import OPS, Node, Trait
+from npulab.hw_model.workloads.launch import DESCRIBERS, Launch, describes
+from npulab.ir import Node, Trait
+from npulab.ir.core.definition import has_trait, is_opaque
 
-_BY_TRAIT: tuple[tuple[Trait, Describer], ...] = (
-    (Trait.MATMUL, cube.matmul),
-    (Trait.CONVOLUTION, cube.convolution),
-    (Trait.ELEMENTWISE, vector.elementwise),
-    (Trait.NORMALIZATION, vector.normalization),
-    (Trait.REDUCTION, vector.reduction),
-    (Trait.POOLING, vector.pooling),
-    (Trait.FILL, movement.fill),
-    (Trait.MOVEMENT, movement.copy),
-)
+# In this order, for the ops that have two of these traits.
+describes(Trait.MATMUL)(cube.matmul)
+describes(Trait.CONVOLUTION)(cube.convolution)
+describes(Trait.ELEMENTWISE)(vector.elementwise)
+describes(Trait.NORMALIZATION)(vector.normalization)
+describes(Trait.REDUCTION)(vector.reduction)
+describes(Trait.POOLING)(vector.pooling)
+describes(Trait.FILL)(movement.fill)
+describes(Trait.MOVEMENT)(movement.copy)
 _LAUNCHES: Memo[list[tuple[Launch, list[int]]]] = Memo()
 
 
@@ -39,11 +39,7 @@ def describe(node: Node) -> Sequence[Launch]:
 
 
 def _describe(node: Node) -> Sequence[Launch]:
-    if node.op not in OPS:
-        return vector.unknown(node)
-    traits = OPS[node.op].traits
-    if node.operands and not node.operands[0].type.size and (node.op in BY_OP or Trait.MOVEMENT not in traits):
+    only_copies = has_trait(node, Trait.MOVEMENT) and node.op not in DESCRIBERS.by_op
+    if node.operands and not node.operands[0].type.size and not (only_copies or node.decomposition or is_opaque(node)):
         return movement.fill(node)  # as a sum over nothing does
-    if node.op in BY_OP:
-        return BY_OP[node.op](node)
-    return next((rule for trait, rule in _BY_TRAIT if trait in traits), vector.unknown)(node)
+    return (DESCRIBERS.get(node) or vector.unknown)(node)

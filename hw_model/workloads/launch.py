@@ -10,6 +10,7 @@ from npulab.hw_model.target.chip import Chip
 from npulab.hw_model.templates.kernel_cost import KernelCost
 from npulab.hw_model.templates.work import Tiling, Work
 from npulab.ir import Node, Value
+from npulab.ir.core.rule_table import RuleTable
 
 
 @dataclass(frozen=True)
@@ -26,17 +27,8 @@ class Launch:
 
 
 Describer: TypeAlias = Callable[[Node], Sequence[Launch]]
-BY_OP: dict[str, Describer] = {}
-
-
-def describes(*ops: str) -> Callable[[Describer], Describer]:
-    """Register how an op is priced, where its traits do not say."""
-
-    def register(describer: Describer) -> Describer:
-        BY_OP.update(dict.fromkeys(ops, describer))
-        return describer
-
-    return register
+DESCRIBERS: RuleTable[Describer] = RuleTable()
+describes = DESCRIBERS.of
 
 
 def logical(value: Value) -> tuple[int, ...]:

@@ -10,7 +10,9 @@ from npulab.hw_model.templates.instructions import instructions, is_known
 from npulab.hw_model.templates.work import Stream, VectorKernel
 from npulab.hw_model.workloads.launch import Launch, describes, logical
 from npulab.ir import OPS, Node, Value
+from npulab.ir.core.definition import is_opaque
 from npulab.ir.core.dtypes import BITS, FLOAT32, FLOATS
+from npulab.ir.ops.control import static_operands
 
 Ints = tuple[int, ...]
 # How often a norm sweeps a row that UB cannot hold, where that is not twice.
@@ -21,7 +23,7 @@ _POWERS = {1: "Mul", 2: "Mul", 3: "Square", 0.5: "Sqrt", -0.5: "Rsqrt", -1: "Rec
 
 def data_operands(node: Node) -> list[Value]:
     """The operands that a kernel loads: not shapes and axes, nor single constants, which are its arguments."""
-    static = OPS[node.op].static if node.op in OPS else ()
+    static = static_operands(node)
     present = [value for index, value in enumerate(node.inputs) if value and index not in static and value.type.size]
     return [value for value in present if value.type.size > 1 or value.data is None or value is node.inputs[0]]
 
@@ -157,6 +159,6 @@ def quantizer(node: Node) -> list[Launch]:
 
 def unknown(node: Node) -> list[Launch]:
     reads = data_operands(node)
-    what = f"{node.op} has no cost rule" if node.op in OPS else f"{node.op} is opaque"
+    what = f"{node.op} has no cost rule" if not is_opaque(node) else f"{node.op} is opaque"
     caveat = f"{what}: priced as one pass over its tensors"
     return [Launch("other", flat_kernel(reads, node.outputs, [node.op]), reads, caveat=caveat)]

@@ -38,7 +38,7 @@ _SOURCE = _hash_source()
 
 def key_by_name(function: Callable[..., Any], static: Hashable, signature: object) -> str | None:
     """None where code of the user's may take part. A call may hold a graph, and so reach any op's kernel."""
-    kernels = [each.function for each in KERNELS.values()] if isinstance(static, Call) else []
+    kernels = [each.function for each in KERNELS.by_op.values()] if isinstance(static, Call) else []
     if not isinstance(function, FunctionType) or "<" in function.__qualname__ or not _are_covered([function, *kernels]):
         return None
     return repr((_machine(), _SOURCE, function.__module__, function.__qualname__, static, signature))

@@ -10,12 +10,13 @@ from typing import Any, Literal, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
-from npulab.ir import OPS, Array, DType, Node, TensorType, Value
+from npulab.ir import Array, DType, Node, TensorType, Trait, Value
 from npulab.ir.analysis.inference import infer
 from npulab.ir.core import dtypes
 from npulab.ir.core.graph import fingerprint
 from npulab.ir.core.limits import check_tensor_bytes
-from npulab.ir.ops.control import CONTROL_OPS, static_operands
+from npulab.ir.core.rule_table import RuleTable
+from npulab.ir.ops.control import static_operands
 from npulab.support.errors import ExecutionError, ShapeError
 
 Tensor = Any  # a NumPy array, a JAX array or a tracer
@@ -50,6 +51,12 @@ class Call:
     def shape(self) -> tuple[int, ...]:
         return self.results[0].static_shape
 
+    @cached_property
+    def kernel(self) -> Kernel:
+        found = KERNELS.find(self.op, self.attrs)
+        assert found is not None
+        return found
+
     @property
     def dtype(self) -> DType:
         return self.results[0].dtype
@@ -72,11 +79,11 @@ class Kernel:
     step: Function | None
 
 
-KERNELS: dict[str, Kernel] = {}
+KERNELS: RuleTable[Kernel] = RuleTable()
 
 
 def kernel(
-    *ops: str, runs: Runs = "xla", guard: Function | None = None, step: Function | None = None
+    *ops: str | Trait, runs: Runs = "xla", guard: Function | None = None, step: Function | None = None
 ) -> Callable[[FunctionT], FunctionT]:
     """Register `function(call, *operands)`, which gives a tensor or a sequence of them. Jit mode always traces it.
 
@@ -91,7 +98,7 @@ def kernel(
     """
 
     def register(function: FunctionT) -> FunctionT:
-        KERNELS.update(dict.fromkeys(ops, Kernel(function, runs, guard, step)))
+        KERNELS.of(*ops)(Kernel(function, runs, guard, step))
         return function
 
     return register
@@ -132,21 +139,19 @@ def make_call(node: Node, operands: Sequence[Tensor], wide: bool) -> Call:
 
 
 def static_positions(node: Node) -> list[int]:
-    if node.op in CONTROL_OPS:
-        return [index for index in sorted(static_operands(node)) if node.inputs[index] is not None]
-    return [index for index in OPS[node.op].static if index < len(node.inputs) and node.inputs[index] is not None]
+    return sorted(static_operands(node))
 
 
 def apply(call: Call, *operands: Tensor) -> tuple[Tensor, ...]:
     """The kernel, and its guard where it is traced. Step mode has put arrays to the guard already."""
-    if (guard := KERNELS[call.op].guard) and namespace(*operands) is not np:
+    if (guard := call.kernel.guard) and namespace(*operands) is not np:
         guard(call, *(call.statics.get(index, operand) for index, operand in enumerate(operands)))
     return unguarded(call, *operands)
 
 
 def unguarded(call: Call, *operands: Tensor) -> tuple[Tensor, ...]:
     """The kernel itself, on arrays or tracers, with each result rounded to its dtype."""
-    chosen = KERNELS[call.op]
+    chosen = call.kernel
     arguments = [call.statics.get(index, operand) for index, operand in enumerate(operands)]
     if chosen.runs != "host":
         arguments = list(map(as_computed, arguments))

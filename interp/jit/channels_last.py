@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npulab.interp.backend.kernel import KERNELS, Call, Function, Tensor, apply, as_computed, computed_dtype, rounded
+from npulab.interp.backend.kernel import Call, Function, Tensor, apply, as_computed, computed_dtype, rounded
 from npulab.interp.backend.program import Program, Step
 from npulab.interp.backend.windows import padding
 from npulab.interp.ops.pool import averaged, pool_window
@@ -102,7 +102,7 @@ def _follower(call: Call) -> tuple[Function, bool] | None:
     """The op's form with channels last, if it has one, and whether all its operands are images or only the first."""
     if len(call.results) != 1 or call.dtype not in dtypes.FLOATS or 0 in call.shape:
         return None
-    if KERNELS[call.op].runs == "flat":
+    if call.kernel.runs == "flat":
         return apply, True
     if call.op in ("MaxPool", "AveragePool") and max(call["kernel_shape"]) <= _MOST_TAPS:
         return _pool, False

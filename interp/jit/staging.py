@@ -16,6 +16,7 @@ from npulab.interp.backend.guards import Watch, raise_fault
 from npulab.interp.backend.kernel import Tensor, static_positions, unguarded
 from npulab.interp.backend.program import Program, Step
 from npulab.interp.jit.channels_last import with_channels_last
+from npulab.interp.jit.decomposed import OWN_KERNELS, with_traceable_ops
 from npulab.interp.step.layout import without_layouts
 from npulab.interp.step.nodes import call_for, read_constant, run_node, running, widen
 from npulab.ir import Array, Graph, Trait, has_trait
@@ -37,7 +38,7 @@ def shaping_values(graph: Graph) -> set[str]:
 
 def stage(graph: Graph, inputs: Mapping[str, Any], wide: bool) -> Program:
     """Evaluate what depends only on constants, on shapes, and on the inputs that are NumPy arrays."""
-    graph = without_layouts(graph)
+    graph = without_layouts(with_traceable_ops(graph, wide))
     env = {name: read_constant(value, wide) for name, value in graph.constants.items()} | dict(inputs)
     steps = []
     for node in graph.nodes:
@@ -129,7 +130,12 @@ def compiled_for(graph: Graph, inputs: Mapping[str, Tensor], wide: bool) -> tupl
     programs = _programs(graph)
     shaping, compiled = programs.shaping, programs.compiled
     traced = {name: array for name, array in inputs.items() if name not in shaping}
-    key = wide, tuple((name, array.shape, name in shaping and array.tobytes()) for name, array in inputs.items())
+    # A kernel that has been defined again since must not find its old program.
+    key = (
+        wide,
+        tuple(OWN_KERNELS.values()),
+        tuple((name, array.shape, name in shaping and array.tobytes()) for name, array in inputs.items()),
+    )
     if key not in compiled:
         if len(compiled) >= _PROGRAMS_A_GRAPH:
             del compiled[next(iter(compiled))]

@@ -18,7 +18,8 @@ from npulab.interp.backend.pieces import run_traced
 from npulab.interp.backend.product import ROW_MULTIPLE
 from npulab.interp.backend.xla import executable, signature_of
 from npulab.interp.step.layout import run_in_layouts
-from npulab.ir import OPS, Array, Graph, Node, Trait, Value, has_trait
+from npulab.ir import Array, Graph, Node, Trait, Value, has_trait
+from npulab.ir.analysis.weights import require_weights
 from npulab.ir.core import dtypes
 from npulab.ir.core.layout import uses_layouts
 from npulab.support.errors import ExecutionError, UnsupportedError
@@ -42,8 +43,9 @@ def running() -> Iterator[None]:
 
 
 def require_kernels(graph: Graph) -> None:
-    if missing := {f"op {node.op}" for node in graph.walk() if node.op not in KERNELS or node.op not in OPS}:
+    if missing := {f"op {node.op}" for node in graph.walk() if KERNELS.get(node) is None}:
         raise UnsupportedError(missing)
+    require_weights(graph, "running a graph")
 
 
 def run_node(node: Node, operands: Sequence[Array | None], wide: bool = False) -> tuple[Array, ...]:
@@ -55,7 +57,8 @@ def _start(node: Node, operands: Sequence[Tensor], wide: bool) -> Sequence[Tenso
     """Like `run_node`, but operands and results may be JAX arrays on which XLA is still at work."""
     if uses_layouts(node):
         return run_in_layouts(run_node, node, _on_host(operands), wide)
-    call, chosen = call_for(node, operands, wide), KERNELS[node.op]
+    call = call_for(node, operands, wide)
+    chosen = call.kernel
     if _is_one_program(call, operands):
         return executable(apply, call, signature_of(operands))(*operands)  # type: ignore[no-any-return]
     if not has_trait(node, Trait.SHAPE_ONLY):
@@ -80,7 +83,7 @@ def _on_host(operands: Sequence[Tensor]) -> list[Any]:
 
 def _is_one_program(call: Call, operands: Sequence[Tensor]) -> bool:
     """Whether the node is large arithmetic that needs nothing of the host, so that the next need not wait for it."""
-    chosen = KERNELS[call.op]
+    chosen = call.kernel
     if call.op == "MatMul":
         # Other products are padded to share their programs.
         fits = operands[1].ndim == 2 and operands[0].ndim >= 2 and math.prod(call.shape[:-1]) % ROW_MULTIPLE == 0

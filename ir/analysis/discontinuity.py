@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from npulab.ir.core.definition import OPS, Trait, has_trait
+from npulab.ir.core.definition import Trait, has_trait, is_opaque
 from npulab.ir.core.dtypes import REALS
 from npulab.ir.core.graph import Graph, Node, Value
+from npulab.ir.ops.control import static_operands
 
 
 def is_discontinuous(node: Node) -> bool:
+    if node.decomposition:
+        return any(map(is_discontinuous, node.decomposition.walk()))
     truncates = node.op == "Cast" and node.attrs["to"] not in REALS
     return truncates or has_trait(node, Trait.DISCONTINUOUS)
 
@@ -35,9 +38,9 @@ def _deciding(node: Node) -> list[Value]:
     if node.subgraphs:
         jumps = any(_deciding(inner) for body in node.subgraphs.values() for inner in body.nodes)
         return list(node.operands) if jumps else []
-    jumps = node.op not in OPS or is_discontinuous(node)
+    jumps = is_opaque(node) or is_discontinuous(node)
     return [
         value
         for index, value in enumerate(node.inputs)
-        if value and value.dtype in REALS and (jumps or index in OPS[node.op].static)
+        if value and value.dtype in REALS and (jumps or index in static_operands(node))
     ]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from npulab.ir.core.definition import OPS
+from npulab.ir.core.definition import is_opaque
 from npulab.ir.core.graph import Node
 
 
 def is_repeatable(node: Node) -> bool:
     """Whether the same operands surely give the same results: nothing in it is opaque, or may draw random numbers."""
     inner = (each for body in node.subgraphs.values() for each in body.walk())
-    return all(each.op in OPS and not _may_draw(each) for each in (node, *inner))
+    return all(not is_opaque(each) and not _may_draw(each) for each in (node, *inner))
 
 
 def _may_draw(node: Node) -> bool:

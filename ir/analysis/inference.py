@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from npulab.ir import dims
-from npulab.ir.core.definition import OPS
+from npulab.ir.core.definition import find_definition, is_opaque
 from npulab.ir.core.graph import Graph, Node, Value
 from npulab.ir.core.layout import infer_stored
 from npulab.ir.core.types import TensorType
@@ -17,28 +17,32 @@ from npulab.support.errors import ShapeError
 
 def infer(name: str, op: str, inputs: Sequence[Value | None], attrs: Mapping[str, Any]) -> tuple[TensorType, ...]:
     """The types that an op gives. An error names the node."""
+    record = find_definition(op, attrs)
+    assert record is not None
     try:
-        return infer_stored(OPS[op], inputs, attrs)
+        return infer_stored(record, inputs, attrs)
     except ShapeError as error:
         raise ShapeError(f"{op} node {name!r}: {error}") from None
 
 
 def alike(a: Value | None, b: Value | None) -> bool:
     """Whether inference cannot tell two values apart."""
-    return a is b or (bool(a and b) and (a.type, a.elements) == (b.type, b.elements) and a.data is b.data)  # type: ignore[union-attr]
+    if a is b or a is None or b is None:
+        return a is b
+    return (a.type, a.elements, a.identity) == (b.type, b.elements, b.identity) and a.data is b.data
 
 
 def with_inputs(node: Node, inputs: Sequence[Value | None]) -> Node:
     """The node on other inputs, with its results inferred again where they may have changed."""
     if len(inputs) == len(node.inputs) and all(new is old for new, old in zip(inputs, node.inputs)):
         return node
-    if node.op not in OPS or (len(inputs) == len(node.inputs) and all(map(alike, inputs, node.inputs))):
+    if is_opaque(node) or (len(inputs) == len(node.inputs) and all(map(alike, inputs, node.inputs))):
         return replace(node, inputs=tuple(inputs))
     return reinferred(replace(node, inputs=tuple(inputs)))
 
 
 def reinferred(node: Node) -> Node:
-    if node.op not in OPS or any(value.type.origin for value in (*node.operands, *node.outputs)):
+    if is_opaque(node) or any(value.type.origin for value in (*node.operands, *node.outputs)):
         return node  # the pass that chose a layout also fixed the types
     outputs = []
     for old, inferred in zip(node.outputs, infer(node.name, node.op, node.inputs, node.attrs)):

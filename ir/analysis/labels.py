@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 from npulab.ir import dims
 from npulab.ir.analysis.inference import alike, reinferred, with_inputs
-from npulab.ir.core.definition import OPS
+from npulab.ir.core.definition import is_opaque
 from npulab.ir.core.graph import Graph, Value
 from npulab.ir.core.marks import ONNX
 from npulab.ir.core.types import TensorType
@@ -60,7 +60,7 @@ def retied(rewritten: Graph, source: Graph) -> Graph:
     nodes = []
     for node in rewritten.nodes:
         inputs = tuple(value and current.get(value.name, value) for value in node.inputs)
-        if node in twins or node.op not in OPS:
+        if node in twins or is_opaque(node):
             node = with_inputs(source.node(node.name), inputs)
         else:
             blank = tuple(replace(value, type=TensorType(value.dtype, None)) for value in node.outputs)

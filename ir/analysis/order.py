@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import replace
 
-from npulab.ir.core.definition import OPS
+from npulab.ir.core.definition import is_opaque
 from npulab.ir.core.graph import Graph, Node
 
 
@@ -60,7 +60,7 @@ def without_dead_nodes(graph: Graph) -> Graph:
     needed = {value.name for value in graph.outputs}
     kept = []
     for node in reversed(graph.nodes):
-        if node.name in graph.pinned or node.op not in OPS or any(value.name in needed for value in node.outputs):
+        if node.name in graph.pinned or is_opaque(node) or any(value.name in needed for value in node.outputs):
             needed.update(value.name for value in node.operands)
             kept.append(node)
     return graph if len(kept) == len(graph.nodes) else replace(graph, nodes=tuple(reversed(kept)))

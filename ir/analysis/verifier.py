@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 from npulab.ir.analysis.inference import infer
 from npulab.ir.analysis.order import find_cycle
-from npulab.ir.core.definition import OPS
+from npulab.ir.core.definition import definition_of
 from npulab.ir.core.graph import LEVELS, Graph, Node, Value
 from npulab.ir.core.layout import verify_layouts
 from npulab.ir.core.limits import check_nesting, check_node_count
@@ -59,14 +59,14 @@ def _verify_edges(graph: Graph) -> None:
         defined[value.name], makers[value.name] = value, maker
 
     def read(value: Value, reader: object) -> None:
-        if value.data is not None and value.name not in defined:
-            if (value.data.dtype, value.data.shape) != (value.dtype, value.shape):
+        if value.is_constant and value.name not in defined:
+            if value.data is not None and (value.data.dtype, value.data.shape) != (value.dtype, value.shape):
                 raise GraphError(f"{reader}: the constant {value!r} holds other data than its type says")
             define(value, "a constant")
         if value.name not in defined:
             _refuse_early(graph, reader, graph.producers.get(value.name), f"reads {value.name!r}")
         source = defined[value.name]
-        if source.data is not value.data:
+        if source.data is not value.data or source.identity != value.identity:
             raise GraphError(f"{reader}: two different values are named {value.name!r}")
         if source is not value and (source.type != value.type):
             raise GraphError(f"{reader}: the ends of an edge disagree: it reads {value!r}, made as {source.type}")
@@ -100,19 +100,20 @@ def _refuse_early(graph: Graph, reader: object, maker: Node | None, need: str) -
 
 
 def _verify_level(graph: Graph, node: Node) -> None:
-    if node.op in OPS and LEVELS.index(OPS[node.op].level) > LEVELS.index(graph.level):
-        raise GraphError(f"{node!r}: it belongs to the {OPS[node.op].level} level, not the {graph.level} level")
-    if graph.level == "graph" and node.op in OPS:
+    record = definition_of(node)
+    if record and LEVELS.index(record.level) > LEVELS.index(graph.level):
+        raise GraphError(f"{node!r}: it belongs to the {record.level} level, not the {graph.level} level")
+    if graph.level == "graph" and record:
         for value in (*node.operands, *node.outputs):
             if value.type.format in BLOCKED_FORMATS:
                 raise GraphError(f"{node!r}: {value.type.format} belongs to the device level, not the graph level")
 
 
 def _verify_types(node: Node) -> None:
-    if node.op not in OPS:
+    if (record := definition_of(node)) is None:
         return
     try:
-        attrs = OPS[node.op].read_attrs(node.attrs)
+        attrs = record.read_attrs(node.attrs)
     except ShapeError as error:
         raise ShapeError(f"{node!r}: {error}") from None
     if missing := attrs.keys() - node.attrs.keys():
@@ -121,7 +122,7 @@ def _verify_types(node: Node) -> None:
         value and (replace(value, type=value.type.origin) if value.type.origin else value) for value in node.inputs
     ]
     inferred = infer(node.name, node.op, origins, attrs)
-    fewest = OPS[node.op].outputs or len(inferred)
+    fewest = record.outputs or len(inferred)
     if not fewest <= len(node.outputs) <= len(inferred):
         raise GraphError(f"{node!r}: it has {len(node.outputs)} outputs, but the op gives {len(inferred)}")
     for value, expected in zip(node.outputs, inferred):

@@ -13,10 +13,11 @@ import numpy as np
 from npulab.ir.analysis.inference import infer, map_values
 from npulab.ir.analysis.verifier import verify as verify_graph
 from npulab.ir.core import dtypes
-from npulab.ir.core.definition import OPS, Trait
-from npulab.ir.core.graph import NOTHING, Graph, Node, Value
+from npulab.ir.core.definition import OPS, OpDef, Trait, find_definition
+from npulab.ir.core.graph import DECOMPOSITION, NOTHING, Graph, Node, Origin, Value
 from npulab.ir.core.limits import check_node_count
 from npulab.ir.core.types import TensorType
+from npulab.ir.ops.control import fits_attributes
 from npulab.support.errors import GraphError, InputError, ShapeError, UnsupportedError
 
 
@@ -45,6 +46,7 @@ class Emitter:
         self.node_names = Names(nodes)
 
     def constant(self, array: Any, dtype: Any = None, *, name: str | None = None) -> Value:
+        """A constant of the array. A `TensorType` in its place gives one without data."""
         data = array if dtype is None else np.asarray(array).astype(dtypes.as_dtype(dtype), copy=False)
         return Value.of(self.value_names.fresh(name or "const"), data)
 
@@ -77,20 +79,18 @@ class Emitter:
         outputs: int | Sequence[str | None] | None = None,
         after: Sequence[str] = (),
         marks: Mapping[str, Any] = NOTHING,
+        origin: Origin | None = None,
     ) -> Node:
         """Like `op`, with the attributes as a mapping; gives the node."""
-        if op not in OPS:
-            close = difflib.get_close_matches(op, OPS, 1)
-            raise UnsupportedError(f"op {op}" + (f" (did you mean {close[0]}?)" if close else ""))
-        definition = OPS[op]
-        name = self.node_names.fresh(name or op.lower())
-        try:
-            typed = definition.read_attrs(attrs)
-        except ShapeError as error:
-            raise ShapeError(f"{op} node {name!r}: {error}") from None
-        operands = [self._operand(op, index, inputs) for index in range(len(inputs))]
+        definition = _definition(op, attrs)
+        name = self.node_names.fresh(name or (op.rpartition(".")[2] if definition.decomposition else op).lower())
+        operands = [self._operand(definition, index, inputs) for index in range(len(inputs))]
         while operands and operands[-1] is None:
             operands.pop()
+        try:
+            typed = completed_attributes(definition, operands, attrs)
+        except ShapeError as error:
+            raise ShapeError(f"{op} node {name!r}: {error}") from None
         types = infer(name, op, operands, typed)
         if outputs is None or isinstance(outputs, int):
             outputs = [None] * (outputs or definition.outputs or len(types))
@@ -98,7 +98,7 @@ class Emitter:
             raise ShapeError(f"{op} node {name!r}: it has {len(types)} outputs, not {len(outputs)}")
         wishes = [wish or (name if len(outputs) == 1 else f"{name}:{index}") for index, wish in enumerate(outputs)]
         results = tuple(Value(self.value_names.fresh(wish), result) for wish, result in zip(wishes, types))
-        return self.append(Node(name, op, tuple(operands), results, typed, tuple(after), marks))
+        return self.append(Node(name, op, tuple(operands), results, typed, tuple(after), marks, origin))
 
     def append(self, node: Node) -> Node:
         """Add a finished node as it is. Its names must be free: take them from `node_names` and `value_names`."""
@@ -108,7 +108,7 @@ class Emitter:
         check_node_count(len(self.nodes))
         return node
 
-    def _operand(self, op: str, index: int, inputs: Sequence[Any]) -> Value | None:
+    def _operand(self, op: OpDef, index: int, inputs: Sequence[Any]) -> Value | None:
         item = inputs[index]
         if item is None or isinstance(item, Value):
             return item
@@ -121,10 +121,32 @@ class Emitter:
         if array.dtype.kind not in "iuf":
             return self.constant(array)
         alone = dtypes.FLOAT32 if has_fractions else dtypes.INT64
-        dtype = peers[0] if peers and (has_fractions or Trait.ELEMENTWISE in OPS[op].traits) else alone
+        dtype = peers[0] if peers and (has_fractions or Trait.ELEMENTWISE in op.traits) else alone
         if dtype in dtypes.INTEGERS and not np.array_equal(array.astype(dtype), array):
-            raise InputError(f"{op}: {item!r} does not fit {dtype.name}; pass an array of the dtype that you mean")
+            raise InputError(f"{op.name}: {item!r} does not fit {dtype.name}; pass an array of the dtype that you mean")
         return self.constant(array, dtype)
+
+
+def _definition(op: str, attrs: Mapping[str, Any]) -> OpDef:
+    """The record from which to make a node. A copy keeps the body that it brings, while that fits its attributes."""
+    if not isinstance(op, str):
+        raise InputError(f"an op is given by its name, not as {op!r}")
+    carried = find_definition(op, attrs)
+    if carried and (Trait.DECOMPOSED not in carried.traits or op not in OPS or fits_attributes(attrs)):
+        return carried
+    if op not in OPS:
+        close = difflib.get_close_matches(op, OPS, 1)
+        raise UnsupportedError(f"op {op} ({f'did you mean {close[0]}?' if close else 'npulab.define_op adds one'})")
+    return OPS[op]
+
+
+def completed_attributes(op: OpDef, inputs: Sequence[Value | None], given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The attributes with their defaults, and with the op's body if it has one."""
+    if op.decomposition is None:
+        return op.read_attrs(given)
+    attrs = op.read_attrs({name: item for name, item in given.items() if name != DECOMPOSITION})
+    op.require_operands(inputs)
+    return {**attrs, DECOMPOSITION: op.decomposition(inputs, attrs)}
 
 
 class FluentBuilder(Emitter):

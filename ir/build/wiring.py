@@ -12,7 +12,7 @@ import numpy as np
 from npulab.ir.analysis.inference import with_input_types
 from npulab.ir.analysis.order import topological
 from npulab.ir.analysis.verifier import verify as verify_graph
-from npulab.ir.build.builder import FluentBuilder, name_outputs
+from npulab.ir.build.builder import FluentBuilder, completed_attributes, name_outputs
 from npulab.ir.core import dtypes
 from npulab.ir.core.definition import OPS
 from npulab.ir.core.graph import Graph, Node, Value
@@ -180,7 +180,7 @@ class GraphBuilder(FluentBuilder):
             if "num_outputs" in own and len([value for value in operands if value]) == 1:
                 attrs.setdefault("num_outputs", len(node.outputs))
             with suppress(ShapeError):  # the verifier reports it
-                attrs = OPS[node.op].read_attrs(attrs)
+                attrs = dict(completed_attributes(OPS[node.op], operands, attrs))
             while operands and operands[-1] is None:
                 operands.pop()
         results = tuple(self.output_of(node, index) for index in range(len(node.outputs)))

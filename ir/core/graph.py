@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import hashlib
+import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, NoReturn, final
+from typing import Any, ClassVar, NamedTuple, NoReturn, final
 
 import numpy as np
 
 from npulab.ir.core.dtypes import Array, DType, frozen_copy
-from npulab.ir.core.marks import DEFAULTS, NO_TASK
+from npulab.ir.core.marks import DEFAULTS, GUESSED, NO_TASK
 from npulab.ir.core.types import MAX_CARRIED, TensorType
 from npulab.ir.dims import Shape, SymDim
 
 LEVELS = ("graph", "device", "kernel", "tile")
+# The attribute in which a node of a user's op, or of an ONNX function, carries its body.
+DECOMPOSITION = "decomposition"
 
 
 class Attrs(dict[str, Any]):
@@ -64,13 +67,15 @@ def fingerprint(item: Any) -> Any:
 @final
 @dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
 class Value:
-    """A tensor, known by its name within one graph. A constant holds `data` and has no producer."""
+    """A tensor, known by its name within one graph. A constant has no producer, and holds `data` or lacks it."""
 
     name: str
     type: TensorType
     data: Array | None = None
     # What passes recorded about the value, such as its offset in memory.
     marks: Mapping[str, Any] = field(default_factory=lambda: NOTHING)
+    # Of a constant without data, what tells it from every other.
+    identity: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "marks", freeze(self.marks))
@@ -79,10 +84,16 @@ class Value:
 
     @staticmethod
     def of(name: str, array: Any) -> Value:
-        """A constant. A read-only array is shared; anything else is copied."""
+        """A constant. A read-only array is shared; anything else is copied. A type gives one without data."""
+        if isinstance(array, TensorType):
+            return Value(name, TensorType(array.dtype, array.static_shape), identity=uuid.uuid4().hex)
         data = array if isinstance(array, np.ndarray) and not array.flags.writeable else frozen_copy(array)
         elements = data.ravel().tolist() if data.size <= MAX_CARRIED else None
         return Value(name, TensorType(data.dtype, data.shape, elements=elements), data)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.data is not None or self.identity is not None
 
     @property
     def shape(self) -> Shape | None:
@@ -104,6 +115,14 @@ class Value:
         return f"%{self.name}: {self.type}"
 
 
+class Origin(NamedTuple):
+    """Where a node came from that was taken out of a function or a fused kernel."""
+
+    node: str  # the node that held it, with its op
+    op: str
+    inner: str  # its own name in there
+
+
 @final
 @dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
 class Node:
@@ -118,6 +137,7 @@ class Node:
     after: tuple[str, ...] = ()
     # What passes recorded about the node, such as `_no_task` or its schedule.
     marks: Mapping[str, Any] = field(default_factory=lambda: NOTHING)
+    origin: Origin | None = None
 
     # The first ONNX opset, from the given one on, that can spell a node. The package sets it, for the passes to ask.
     first_opset: ClassVar[Callable[[Node, int], int | None]]
@@ -140,6 +160,11 @@ class Node:
     @property
     def subgraphs(self) -> dict[str, Graph]:
         return {name: item for name, item in self.attrs.items() if isinstance(item, Graph)}
+
+    @property
+    def decomposition(self) -> Graph | None:
+        """The op's meaning in simpler ops, with an input for each operand that is present."""
+        return self.attrs.get(DECOMPOSITION)
 
     def __repr__(self) -> str:
         return f"{self.op} node {self.name!r}"
@@ -170,7 +195,7 @@ class Graph:
     @cached_property
     def constants(self) -> Mapping[str, Value]:
         read = [value for node in self.nodes for value in node.operands]
-        return Attrs({value.name: value for value in (*read, *self.outputs) if value.data is not None})
+        return Attrs({value.name: value for value in (*read, *self.outputs) if value.is_constant})
 
     @property
     def defaults(self) -> Mapping[str, Array]:
@@ -198,8 +223,14 @@ class Graph:
 
     @cached_property
     def pinned(self) -> frozenset[str]:
-        """The names of nodes that no pass may delete: the ends of control edges, and those that addresses rely on."""
-        placed = (node.name for node in self.nodes if node.op == "TensorMove" or node.marks.get(NO_TASK))
+        """The names of nodes that no pass may delete: the ends of control edges, those that addresses rely on, and
+        those whose types are guessed.
+        """
+        placed = (
+            node.name
+            for node in self.nodes
+            if node.op == "TensorMove" or node.marks.get(NO_TASK) or GUESSED in node.marks
+        )
         return frozenset(self.after).union(placed, *((node.name, *node.after) for node in self.nodes if node.after))
 
     @cached_property
@@ -217,7 +248,9 @@ class Graph:
         def ports(values: tuple[Value | None, ...]) -> list[int | None]:
             return [value and numbers.get(value.name) for value in values]
 
-        values = [(str(value.type), fingerprint((value.data, value.marks))) for value in self.values.values()]
+        values = [
+            (str(value.type), value.identity, fingerprint((value.data, value.marks))) for value in self.values.values()
+        ]
         nodes = [
             (node.op, ports(node.inputs), ports(node.outputs), fingerprint((node.attrs, node.marks)))
             for node in self.nodes

@@ -12,7 +12,7 @@ from typing import Any
 
 from npulab.ir import dims
 from npulab.ir.core import dtypes
-from npulab.ir.core.definition import OPS, OpDef, Trait
+from npulab.ir.core.definition import OpDef, Trait, definition_of
 from npulab.ir.core.dtypes import DType
 from npulab.ir.core.graph import Node, Value
 from npulab.ir.core.types import BLOCKED_FORMATS, TensorType
@@ -182,8 +182,8 @@ def verify_layouts(node: Node) -> None:
                 raise ShapeError(f"{node!r}: {value!r} must have the storage shape {dims.spell(stored)}")
     if node.op == "TransData":
         _verify_conversion(node)
-    elif node.op in OPS and not _reads_any_layout(OPS[node.op]):
-        _verify_one_layout(node, ports)
+    elif (record := definition_of(node)) and not _reads_any_layout(record):
+        _verify_one_layout(node, record, ports)
 
 
 def _verify_conversion(node: Node) -> None:
@@ -195,11 +195,11 @@ def _verify_conversion(node: Node) -> None:
         raise GraphError(f"{node!r}: its dst_format is {wanted['dst_format']}, but it writes {result}")
 
 
-def _verify_one_layout(node: Node, ports: Sequence[Value]) -> None:
+def _verify_one_layout(node: Node, record: OpDef, ports: Sequence[Value]) -> None:
     first = next(value for value in ports if has_layout(value.type))
-    if not _shares_one_layout(OPS[node.op]):
+    if not _shares_one_layout(record):
         raise GraphError(f"{node!r}: it cannot work on {first.name!r} in {first.type.format}; it needs a TransData")
     for value in (node.operands[0], *node.outputs) if node.op == "Split" else ports:
-        is_scalar = Trait.ELEMENTWISE in OPS[node.op].traits and value.type.is_static and value.type.size == 1
+        is_scalar = Trait.ELEMENTWISE in record.traits and value.type.is_static and value.type.size == 1
         if layout_of(value.type) != layout_of(first.type) and not is_scalar:
             raise GraphError(f"{node!r}: {first!r} and {value!r} differ in layout; it needs a TransData")

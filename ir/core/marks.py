@@ -7,12 +7,16 @@ CONTINUOUS_OUTPUT = "_no_padding_continuous_output"
 OUTPUT_REUSES_INPUT = "_output_reuse_input"
 REUSE_DIM = "_reuse_input_on_dim_index"
 
+# On a node behind an opaque one, where the file does not say which dtype that gives.
+GUESSED = "guessed_dtype"
+
 # On values: the byte offset that the memory plan gave.
 OFFSET = "offset"
 
 # On graphs.
 OPSET = "opset"  # the ONNX opset of the source
 OPSET_LIMIT = "opset_limit"  # the newest opset that the user allows, where that is not the source's
-ONNX = "onnx"  # what the source said about itself
+ONNX = "onnx"  # what the source said about itself, or about a node of an op that the IR lacks
 DEFAULTS = "defaults"  # for each input that may be left out, the array that it then takes
+MADE_FOR = "made_for"  # on a decomposition: the attributes for which it was made
 WIRING_FAULTS = "wiring_faults"  # bad edges that no graph can express, kept for the verifier to report

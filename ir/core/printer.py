@@ -9,6 +9,7 @@ import numpy as np
 
 from npulab.ir.core.definition import OPS
 from npulab.ir.core.graph import Graph, Node, Value, fingerprint
+from npulab.ir.core.marks import ONNX
 from npulab.support.text import printable
 
 _INLINE_ELEMENTS = 8
@@ -41,7 +42,8 @@ def _lines(graph: Graph, indent: str) -> Iterator[str]:
             yield f"{indent}  const {_declaration(value)}"
     for node in graph.nodes:
         yield f"{indent}  {print_node(node)}"
-        for name, subgraph in node.subgraphs.items():
+        # An op is known by its name, so its body is spelled out only on request, as `print(node.decomposition)`.
+        for name, subgraph in () if node.decomposition else node.subgraphs.items():
             yield f"{indent}    {name}:"
             yield from _lines(subgraph, indent + "    ")
     waits = f" after {', '.join(graph.after)}" if graph.after else ""
@@ -66,11 +68,12 @@ def _declaration(value: Value) -> str:
 
 
 def _marks(marks: Mapping[str, Any]) -> str:
-    return f" {{{', '.join(_pairs(marks))}}}" if marks else ""
+    shown = _pairs(marks)
+    return f" {{{', '.join(shown)}}}" if shown else ""
 
 
 def _pairs(items: Mapping[str, Any]) -> list[str]:
-    return [f"{name}={_item(item)}" for name, item in items.items()]
+    return [f"{name}={_item(item)}" for name, item in items.items() if name != ONNX]
 
 
 def _item(item: Any) -> str:

@@ -15,13 +15,14 @@ import safetensors.numpy
 from npulab.ir import dims
 from npulab.ir.core import dtypes
 from npulab.ir.core.dtypes import Array
-from npulab.ir.core.graph import Graph, Node, Value
+from npulab.ir.core.graph import Graph, Node, Origin, Value
 from npulab.ir.core.limits import check_nesting, check_node_count
 from npulab.ir.core.types import TensorType
 from npulab.support.errors import GraphError, InputError, NpulabError
 from npulab.support.files import PathLike, replacing, require_content
 
-VERSION = 1
+# Version 2 added a last entry to nodes, their origin, and to values, the identity of a constant without data.
+VERSION = 2
 
 
 def save_npug(graph: Graph, path: PathLike) -> None:
@@ -49,7 +50,7 @@ def load_npug(path: PathLike) -> Graph:
             blobs = {name: dtypes.frozen_copy(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
         if checksum(blobs) != metadata["crc32"]:
             raise ValueError("its checksum does not match")
-        return _Reader(blobs).graph(json.loads(blobs["graph"].tobytes()), 0)
+        return _Reader(blobs, int(metadata["version"])).graph(json.loads(blobs["graph"].tobytes()), 0)
     except InputError:
         raise
     except (safetensors.SafetensorError, NpulabError, *_MALFORMED) as error:
@@ -77,18 +78,21 @@ class _Writer:
         def ports(values: tuple[Value | None, ...]) -> list[int | None]:
             return [value and numbers.setdefault(value, len(numbers)) for value in values]
 
+        def node(n: Node) -> list[Any]:
+            attrs, marks = self.table(n.attrs), self.table(n.marks)
+            return [n.name, n.op, ports(n.inputs), ports(n.outputs), attrs, n.after, marks, n.origin]
+
         return {
             "name": graph.name,
             "level": graph.level,
             "inputs": ports(graph.inputs),
-            "nodes": [
-                [n.name, n.op, ports(n.inputs), ports(n.outputs), self.table(n.attrs), n.after, self.table(n.marks)]
-                for n in graph.nodes
-            ],
+            "nodes": list(map(node, graph.nodes)),
             "outputs": ports(graph.outputs),
             "after": graph.after,
             "marks": self.table(graph.marks),
-            "values": [[v.name, self.type(v.type), self.item(v.data), self.table(v.marks)] for v in numbers],
+            "values": [
+                [v.name, self.type(v.type), self.item(v.data), self.table(v.marks), v.identity] for v in numbers
+            ],
         }
 
     def type(self, described: TensorType) -> list[Any]:
@@ -138,9 +142,12 @@ class _Writer:
 
 
 class _Reader:
-    def __init__(self, blobs: Mapping[str, Array]) -> None:
-        self.blobs = blobs
+    def __init__(self, blobs: Mapping[str, Array], version: int) -> None:
+        self.blobs, self.version = blobs, version
         self._arrays: dict[str, Array] = {}
+
+    def _current(self, entry: list[Any]) -> list[Any]:
+        return [*entry, None] if self.version == 1 else entry
 
     def graph(self, entry: Any, depth: int) -> Graph:
         check_nesting(depth)
@@ -151,8 +158,9 @@ class _Reader:
                 self.type(described),
                 None if data is None else self.array(*data["array"]),
                 self.table(marks, depth),
+                identity and _text(identity),
             )
-            for number, (name, described, data, marks) in enumerate(entry["values"])
+            for number, (name, described, data, marks, identity) in enumerate(map(self._current, entry["values"]))
         }
         nodes = [
             Node(
@@ -163,8 +171,9 @@ class _Reader:
                 self.table(attrs, depth),
                 tuple(map(_text, after)),
                 self.table(marks, depth),
+                origin and Origin(*map(_text, origin)),
             )
-            for name, op, inputs, outputs, attrs, after, marks in entry["nodes"]
+            for name, op, inputs, outputs, attrs, after, marks, origin in map(self._current, entry["nodes"])
         ]
         return Graph(
             _text(entry["name"]),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from npulab.ir.core.definition import OPS, Ints, Strings, Trait, define
+from npulab.ir.core.definition import OPS, Ints, Strings, Trait, define, register
 from npulab.ir.core.dtypes import BOOL, NUMBERS, Array, DType
 from npulab.ir.core.graph import Graph, Value
 from npulab.ir.core.types import TensorType
@@ -61,9 +61,8 @@ def _elementwise(name: str) -> None:
     def infer(*operands: Value, **attrs: Any) -> Any:
         return tensor_op.infer(*map(_shapeless, operands), **attrs)
 
-    OPS[name] = replace(tensor_op, name=name, infer=infer, level="kernel", standard=False)
-    if tensor_op.variadic:
-        OPS[name] = replace(OPS[name], operands=("a", "b"), required=2, variadic=False)
+    record = replace(tensor_op, name=name, infer=infer, level="kernel", standard=False)
+    register(replace(record, operands=("a", "b"), required=2, variadic=False) if record.variadic else record)
 
 
 def _reduction(name: str) -> None:
@@ -73,7 +72,8 @@ def _reduction(name: str) -> None:
 
 
 for _name in ELEMENTWISE:
-    _elementwise(_name)
+    if _name != "kernel.MaskedFill":  # which takes its operands in another order
+        _elementwise(_name)
 for _name in REDUCTIONS:
     _reduction(_name)
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain, count
 from typing import Any
 
 import numpy as np
 
 from npulab.ir.build.builder import Emitter
 from npulab.ir.core.definition import OPS
-from npulab.ir.core.graph import Graph, Node, Value
+from npulab.ir.core.graph import Graph, Node, Origin, Value
 from npulab.ir.core.layout import has_layout
 from npulab.ir.loop_nest.nest import (
     BROADCAST,
@@ -32,7 +31,7 @@ from npulab.ir.loop_nest.nest import (
 def unfused(graph: Graph) -> Graph:
     """A verified graph with the same results and no kernel.Fused node, for comparing and not for pricing.
 
-    What comes from a kernel's node is named "NODE in KERNEL". Where that takes several ops, NODE gets a suffix.
+    Each new node has the kernel and its own node in there as its `origin`.
     """
     if not any(node.op == FUSED for node in graph.nodes):
         return graph
@@ -64,7 +63,8 @@ class _Speller:
                 op, attrs = "TransData", {"dst_format": outer.type.format, "c0": outer.type.static_shape[-1]}
             name = self.kernel.name if index == 0 else self.emitter.node_names.fresh(self.kernel.name)
             source = self._formatted(env[inner.name], outer)
-            self.emitter.append(Node(name, op, (source,), (outer,), OPS[op].read_attrs(attrs), self.kernel.after))
+            last = Node(name, op, (source,), (outer,), OPS[op].read_attrs(attrs), self.kernel.after)
+            self.emitter.append(replace(last, origin=Origin(self.kernel.name, self.kernel.op, inner.name)))
 
     def _formatted(self, value: Value, outer: Value) -> Value:
         """The value under the format of the result's origin, which says which of its axes a layout cuts."""
@@ -75,14 +75,11 @@ class _Speller:
         return self.emitter.append(Node(name, "Identity", (value,), (named,))).output
 
     def _name(self, op: str) -> str:
-        """The node's own name goes to its first op that does more than reshape."""
-        own = [] if op in ("Reshape", "Identity") else [self.inner]
-        stems = chain(own, (f"{self.inner}/{op.lower()}{number or ''}" for number in count()))
-        names = (f"{stem} in {self.kernel.name}" for stem in stems)
-        return next(name for name in names if name not in self.emitter.node_names.taken)
+        return f"{self.kernel.name}/{self.inner}/{op.lower()}"
 
     def _op(self, op: str, *inputs: Any, **attrs: Any) -> Value:
-        return self.emitter.add(op, inputs, attrs, name=self._name(op)).output
+        origin = Origin(self.kernel.name, self.kernel.op, self.inner)
+        return self.emitter.add(op, inputs, attrs, name=self._name(op), origin=origin).output
 
     def _reshaped(self, x: Value, shape: Sequence[int]) -> Value:
         return x if x.shape == tuple(shape) else self._op("Reshape", x, np.array(shape, np.int64))

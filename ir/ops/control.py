@@ -1,6 +1,7 @@
-"""If, Loop and Scan. Their bodies are closed: what ONNX captures by name comes as the last operands.
+"""The ops that hold graphs: If, Loop, Scan, and any with a decomposition.
 
-A body's last inputs stand for those operands, in order. Both branches of an If take them all.
+Bodies are closed: what ONNX captures by name comes as the last operands. A body's last inputs stand for those
+operands, in order. Both branches of an If take them all.
 """
 
 from __future__ import annotations
@@ -12,9 +13,11 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from npulab.ir import dims
-from npulab.ir.core.definition import OPS, Ints, Trait, define, has_trait
+from npulab.ir.core.definition import ANY_DECOMPOSED, Ints, Trait, define, definition_of, has_trait
 from npulab.ir.core.dtypes import BOOL, INT64, DType
-from npulab.ir.core.graph import Graph, Node, Value
+from npulab.ir.core.graph import DECOMPOSITION, Graph, Node, Value, fingerprint, freeze
+from npulab.ir.core.marks import MADE_FOR
+from npulab.ir.core.rule_table import RuleTable
 from npulab.ir.core.types import TensorType
 from npulab.ir.dims import Dim
 from npulab.ir.ops.rules import conflict, normal_axis, require, same_dim
@@ -31,6 +34,9 @@ class Typed(NamedTuple):
 
     bodies: dict[str, Graph]
     results: list[TensorType]
+
+
+_TYPINGS: RuleTable[Callable[..., Typed]] = RuleTable()
 
 
 @define("If", Trait.CONTROL, outputs=None)
@@ -70,11 +76,22 @@ def scan(
     return _typed_scan(*values, **attrs).results
 
 
+@define(ANY_DECOMPOSED, Trait.DECOMPOSED, outputs=None, standard=False)
+def decomposed(*inputs: Value | None, **attrs: Any) -> list[TensorType]:
+    return _typed_decomposition(*inputs, **attrs).results
+
+
+def fits_attributes(attrs: Mapping[str, Any]) -> bool:
+    """Whether the decomposition among the attributes was made for the others as they are now."""
+    others = {name: item for name, item in attrs.items() if name != DECOMPOSITION}
+    return bool(fingerprint(freeze(others)) == fingerprint(attrs[DECOMPOSITION].marks.get(MADE_FOR, {})))
+
+
 def with_typed_bodies(node: Node) -> Node:
     """The node with its bodies inferred again from its operands, as after their shapes were bound."""
-    if node.op not in CONTROL_OPS:
+    if (typing := _TYPINGS.get(node)) is None:
         return node
-    bodies = _TYPINGS[node.op](*node.inputs, **node.attrs).bodies
+    bodies = typing(*node.inputs, **node.attrs).bodies
     return node if bodies == node.subgraphs else replace(node, attrs={**node.attrs, **bodies})
 
 
@@ -146,6 +163,13 @@ def static_operands(node: Node) -> frozenset[int]:
 
     Where shapes change from round to round that is all of them, and the node then runs step by step.
     """
+    if _TYPINGS.get(node) is None:
+        record = definition_of(node)
+        return (
+            frozenset(at for at in record.static if at < len(node.inputs) and node.inputs[at])
+            if record
+            else frozenset()
+        )
     if node not in _STATIC:
         _STATIC[node] = frozenset(index for index in _static_operands(node) if node.inputs[index] is not None)
     return _STATIC[node]
@@ -155,6 +179,9 @@ _STATIC: WeakKeyDictionary[Node, frozenset[int]] = WeakKeyDictionary()
 
 
 def _static_operands(node: Node) -> set[int]:
+    if node.decomposition:
+        present = [index for index, value in enumerate(node.inputs) if value]
+        return {present[index] for index in _shaping_positions(node.decomposition)}
     if node.op == "If":
         branches = [node.attrs[name] for name in BRANCHES]
         results = zip(*(branch.outputs for branch in branches))
@@ -185,11 +212,11 @@ def _shaping_positions(body: Graph) -> set[int]:
     for node in reversed(body.nodes):
         if not has_trait(node, Trait.SHAPE_ONLY) and any(value.name in needed for value in node.outputs):
             needed.update(value.name for value in node.operands)
-        static = static_operands(node) if node.op in CONTROL_OPS else OPS[node.op].static if node.op in OPS else ()
-        needed.update(value.name for index, value in enumerate(node.inputs) if value and index in static)
+        needed.update(value.name for index in static_operands(node) if (value := node.inputs[index]))
     return {index for index, value in enumerate(body.inputs) if value.name in needed}
 
 
+@_TYPINGS.of("If")
 def _typed_if(condition: Value, *captures: Value, **branches: Graph) -> Typed:
     _require_single(condition, BOOL, "the condition")
     counts = [len(branches[name].outputs) for name in BRANCHES]
@@ -209,6 +236,7 @@ def _typed_if(condition: Value, *captures: Value, **branches: Graph) -> Typed:
     return Typed({**branches, **possible}, list(map(either, first, *others)) if others else first)
 
 
+@_TYPINGS.of("Loop")
 def _typed_loop(
     trips: Value | None = None, condition: Value | None = None, *values: Value, body: Graph, num_captures: int
 ) -> Typed:
@@ -227,6 +255,7 @@ def _typed_loop(
     return Typed({"body": typed}, [*(value.type for value in typed.inputs[2 : 2 + len(start)]), *stacked])
 
 
+@_TYPINGS.of("Scan")
 def _typed_scan(*values: Value, **attrs: Any) -> Typed:
     body, walked = attrs["body"], attrs["num_scan_inputs"]
     end = len(values) - attrs["num_captures"]
@@ -245,7 +274,14 @@ def _typed_scan(*values: Value, **attrs: Any) -> Typed:
     return Typed({"body": typed}, [*(value.type for value in typed.inputs[: len(start)]), *stacked])
 
 
-_TYPINGS: Mapping[str, Callable[..., Typed]] = {"If": _typed_if, "Loop": _typed_loop, "Scan": _typed_scan}
+@_TYPINGS.of(Trait.DECOMPOSED)
+def _typed_decomposition(*inputs: Value | None, **attrs: Any) -> Typed:
+    require(isinstance(attrs[DECOMPOSITION], Graph), "its decomposition is no graph")
+    require(fits_attributes(attrs), "its body was made for other attributes; make a new node with rw.op or b.op")
+    body = retyped(attrs[DECOMPOSITION], [value.type for value in inputs if value])
+    return Typed({DECOMPOSITION: body}, [value.type for value in body.outputs])
+
+
 _RETYPED: WeakKeyDictionary[Graph, dict[object, Graph]] = WeakKeyDictionary()
 
 
@@ -273,11 +309,11 @@ def inferred_afresh(graph: Graph, types: Sequence[TensorType]) -> Graph:
     for node in graph.nodes:
         inputs, attrs = tuple(value and current.get(value.name, value) for value in node.inputs), node.attrs
         try:
-            if node.op in CONTROL_OPS:
-                bodies, results = _TYPINGS[node.op](*inputs, **attrs)
+            if typing := _TYPINGS.get(node):
+                bodies, results = typing(*inputs, **attrs)
                 attrs = {**attrs, **bodies}
-            elif node.op in OPS:
-                results = list(OPS[node.op].result_types(inputs, attrs))
+            elif record := definition_of(node):
+                results = list(record.result_types(inputs, attrs))
             else:
                 results = [_without_symbols(value.type) for value in node.outputs]
         except ShapeError as error:

@@ -30,13 +30,15 @@ class CancelTransData(RewritePass):
         source, wanted = (earlier or node).operands[0], node.output.type
         if (source.type.format, layout_of(source.type)) == (wanted.format, layout_of(wanted)):
             return source
-        if source.data is None and (not earlier or source.type.origin_format != wanted.origin_format):
+        if not source.is_constant and (not earlier or source.type.origin_format != wanted.origin_format):
             return None
         return converted(rw, source, replace(node.output, name=rw.value_names.fresh(node.output.name)))
 
 
 def converted(emitter: Emitter, source: Value, result: Value) -> Value:
     """`result`, made from the same tensor in another layout: by a TransData, or at once from a constant."""
+    if source.identity:
+        return replace(result, identity=Value.of(result.name, result.type).identity)
     if source.data is not None:
         data = to_storage(to_origin(source.data, source.type), result.type)
         data.flags.writeable = False

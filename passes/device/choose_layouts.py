@@ -91,9 +91,9 @@ def _is_free_to_change(node: Node) -> bool:
 
 def _weight_choice(graph: Graph, node: Node) -> _Choice | None:
     format = _WEIGHT_FORMATS.get(node.op)
-    if not format or not _is_free_to_change(node) or (weight := node.operands[1]).data is None:
+    if not format or not _is_free_to_change(node) or not (weight := node.operands[1]).is_constant:
         return None
-    fits = weight.data.ndim >= 2 if format == "FRACTAL_NZ" else weight.data.ndim == 4 and node.attrs["group"] == 1
+    fits = (weight.rank or 0) >= 2 if format == "FRACTAL_NZ" else weight.rank == 4 and node.attrs["group"] == 1
     # A table that is also read as it is, like tied embeddings, would be held twice.
     readers = graph.consumers[weight.name]
     is_only_weight = all(_WEIGHT_FORMATS.get(each.op) == format and each.operands[1] is weight for each in readers)
@@ -170,7 +170,7 @@ def _part(graph: Graph, names: Sequence[str]) -> Graph:
     inside = set(names)
     nodes = [replace(graph.node(name), after=()) for name in names]
     made = {value.name: value for node in nodes for value in node.outputs}
-    inputs = {v.name: v for node in nodes for v in node.operands if v.name not in made and v.data is None}
+    inputs = {v.name: v for node in nodes for v in node.operands if v.name not in made and not v.is_constant}
     ends = {value.name for value in graph.outputs}
     outputs = [
         value
@@ -203,11 +203,11 @@ class _Converter:
                 return source
             if key not in versions:
                 wanted = value if format is None else stored(value, format)
-                if value.data is not None and key in self.weights:
-                    versions[key] = replace(wanted, data=self.weights[key].data)
+                if value.is_constant and key in self.weights:
+                    versions[key] = replace(wanted, data=self.weights[key].data, identity=self.weights[key].identity)
                 else:
                     versions[key] = converted(emitter, source, wanted)
-                if value.data is not None:
+                if value.is_constant:
                     self.weights[key] = versions[key]
             return versions[key]
 

@@ -10,7 +10,7 @@ from npulab.ir.analysis.order import without_dead_nodes
 from npulab.ir.ops.control import with_typed_bodies
 from npulab.passes.base import Context, Pass
 from npulab.passes.device.drop_plan import without_plan
-from npulab.passes.graph.fold_constants import as_constants, evaluated, is_foldable
+from npulab.passes.graph.fold_constants import as_constants, evaluated, is_foldable, lacks_data, without_data
 from npulab.passes.rewrite import Replacement, Rewriter, map_subgraphs
 
 # Fixed shapes make masks and positions constant. A device is better off holding one up to this size than making it.
@@ -44,6 +44,8 @@ def _fold(node: Node, rw: Rewriter) -> Replacement:
     if not has_trait(node, Trait.SHAPE_ONLY) or not node.operands[0].type.is_static:
         if node.op == "Identity" and is_foldable(node):
             return node.inputs[0]
+        if lacks_data(node):
+            return without_data(node, rw)
         return as_constants(node, evaluated(node, rw, _LARGEST_MASK), rw) or None
     shell = np.broadcast_to(np.zeros((), node.operands[0].dtype), node.operands[0].type.static_shape)
     with running():

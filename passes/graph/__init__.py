@@ -14,6 +14,7 @@ from npulab.passes.graph.fold_pad import FoldPad
 from npulab.passes.graph.gelu import Gelu
 from npulab.passes.graph.gemm import Gemm
 from npulab.passes.graph.identities import Identities
+from npulab.passes.graph.inline_functions import InlineFunctions
 from npulab.passes.graph.norms import Norms
 from npulab.passes.graph.reshapes import Reshapes
 from npulab.passes.graph.shape_arithmetic import ShapeArithmetic
@@ -43,4 +44,4 @@ ENGINES = (
     ),
 )
 # Passes that no engine runs, but a user may ask for.
-OPTIONAL: tuple[Pass, ...] = ()
+OPTIONAL: tuple[Pass, ...] = (InlineFunctions(),)

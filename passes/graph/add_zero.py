@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from npulab.ir import OPS, Graph, Node, Trait, has_trait
+from npulab.ir import Graph, Node, Trait, has_trait
+from npulab.ir.core.definition import is_opaque
 from npulab.passes.base import Context, Pass
 from npulab.passes.graph.matching import either_order, keeps_shape, uniform
 from npulab.passes.rewrite import Replacement, Rewriter
@@ -40,7 +41,7 @@ def _signed_values(graph: Graph) -> set[str]:
     signed: set[str] = set()
     for node in reversed(graph.nodes):
         hands_on = node.op not in _FORGETS_THE_SIGN and any(value.name in signed for value in node.outputs)
-        if hands_on or node.op not in OPS or has_trait(node, Trait.CONTROL):
+        if hands_on or is_opaque(node) or has_trait(node, Trait.CONTROL):
             signed.update(value.name for value in node.operands)
         elif node.op in _TELLS_ZEROS_APART:
             signed.add(node.operands[_TELLS_ZEROS_APART[node.op]].name)

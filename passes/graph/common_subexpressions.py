@@ -44,5 +44,5 @@ def _empty_table(graph: Graph) -> dict[Hashable, Node]:
 
 def _identity(value: Value) -> Hashable:
     if value.data is None:
-        return value.name
+        return value.name  # also for a constant without data, which equals no other
     return fingerprint(value.data) if value.data.nbytes <= _COMPARED_BYTES else id(value.data), value.type.format

@@ -26,7 +26,7 @@ class ConstantBranches(TensorRewrite):
         if branch.pinned:
             return None
         outer: dict[str, Value] = {inner.name: value for inner, value in zip(branch.inputs, node.operands[1:])}
-        outer |= {name: rw.constant(value.data, name=name) for name, value in branch.constants.items()}
+        outer |= {name: replace(value, name=rw.value_names.fresh(name)) for name, value in branch.constants.items()}
         for inner in branch.nodes:
             outputs = tuple(replace(value, name=rw.value_names.fresh(value.name)) for value in inner.outputs)
             moved = replace(inner, name=rw.node_names.fresh(inner.name), outputs=outputs)

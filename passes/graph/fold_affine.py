@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npulab.ir import Array, Node, Value
-from npulab.passes.graph.matching import AFFINE, WIDE_FLOATS, operand, split_constant, with_attrs
+from npulab.ir import Array, Node, TensorType, Value
+from npulab.passes.graph.matching import AFFINE, WIDE_FLOATS, either_order, operand, with_attrs
 from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
@@ -23,6 +23,7 @@ class _Layer(NamedTuple):
     bias: Array | None
     axis: int  # of the channels in the result, from the end
     channels: int
+    has_data: bool
 
 
 @dataclass(frozen=True)
@@ -35,16 +36,31 @@ class FoldAffine(TensorRewrite):
     def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
         if node.op not in (*AFFINE, "BatchNormalization") or node.output.dtype not in WIDE_FLOATS:
             return None
-        source = node.operands[0] if node.op not in AFFINE else (step := split_constant(node)) and step[0]
+        source = node.operands[0] if node.op not in AFFINE else (step := _split(node)) and step[0]
         layer = _layer(source, rw) if source else None
         # A MatMul has no bias of its own, so the Add behind it is already as short as can be.
         if layer is None or (layer.node.op == "MatMul" and layer.bias is None and node.op in ("Add", "Sub")):
             return None
         with np.errstate(all="ignore"):
             found = _step(node, layer) if node.op in AFFINE else _batch_norm(node, layer)
-        if found is None or not all(map(_is_moderate, (*found, layer.weights, layer.bias))):
+        layer = layer._replace(has_data=layer.has_data and _has_data(node))
+        if found is None or (layer.has_data and not all(map(_is_moderate, (*found, layer.weights, layer.bias)))):
             return None
         return _folded(layer, *found, rw)
+
+
+def _has_data(node: Node) -> bool:
+    return not any(value.identity for value in node.operands)
+
+
+def _contents(constant: Value) -> Array:
+    """Ones stand in for data that is lacking. They only show the shapes: what is made of them has no data either."""
+    return np.broadcast_to(1.0, constant.type.static_shape) if constant.data is None else constant.data
+
+
+def _split(node: Node) -> tuple[Value, Array] | None:
+    orders = either_order(node)[: 2 if node.op in ("Add", "Mul") else 1]
+    return next(((x, _contents(other)) for x, other in orders if other.is_constant and not x.is_constant), None)
 
 
 def _is_moderate(array: Array | None) -> bool:
@@ -54,22 +70,23 @@ def _is_moderate(array: Array | None) -> bool:
 def _layer(value: Value, rw: Rewriter) -> _Layer | None:
     node = rw.producer(value, *_LAYERS, "Add", sole_use=True)
     if node and node.op == "Add":
-        step = split_constant(node)
+        step = _split(node)
         product = step and rw.producer(step[0], "MatMul", sole_use=True)
         layer = _layer(product.output, rw) if product else None
         bias = _per_channel(step[1], layer) if step and layer else None
-        return layer._replace(bias=bias) if layer and bias is not None else None
-    if node is None or value.rank is None or any(each.data is None for each in node.operands[1:]):
+        if layer is None or bias is None:
+            return None
+        return layer._replace(bias=bias, has_data=layer.has_data and _has_data(node))
+    if node is None or value.rank is None or not all(each.is_constant for each in node.operands[1:]):
         return None
-    weights, bias = node.operands[1].data, (given := operand(node, 2)) and given.data
-    assert weights is not None
+    weights, bias = _contents(node.operands[1]), (given := operand(node, 2)) and _contents(given)
     if weights.size == 0 or weights.ndim < 2:
         return None
     axis = 1 - value.rank if node.op.startswith("Conv") else -1
     channels = (value.shape or ())[axis]
     if type(channels) is not int:
         return None
-    layer = _Layer(node, weights, bias, axis, channels)
+    layer = _Layer(node, weights, bias, axis, channels, _has_data(node))
     if node.op != "Gemm" or bias is None:
         return layer
     row = _per_channel(bias, layer)
@@ -87,7 +104,7 @@ def _per_channel(constant: Array, layer: _Layer) -> Array | None:
 
 def _step(node: Node, layer: _Layer) -> tuple[Array | None, Array | None] | None:
     """The scale and the shift of one arithmetic node."""
-    step = split_constant(node)
+    step = _split(node)
     row = _per_channel(step[1], layer) if step else None
     if step is None or row is None:
         return None
@@ -99,7 +116,7 @@ def _step(node: Node, layer: _Layer) -> tuple[Array | None, Array | None] | None
 
 
 def _batch_norm(node: Node, layer: _Layer) -> tuple[Array | None, Array | None] | None:
-    rows = [value.data for value in node.operands[1:] if value.data is not None and value.shape == (layer.channels,)]
+    rows = [_contents(value) for value in node.operands[1:] if value.is_constant and value.shape == (layer.channels,)]
     if len(rows) < 4 or node.attrs["training_mode"] or len(node.outputs) > 1:
         return None
     if (layer.node.output.rank or 0) + layer.axis != 1:
@@ -113,11 +130,15 @@ def _folded(layer: _Layer, scale: Array | None, shift: Array | None, rw: Rewrite
     node, bias = layer.node, layer.bias
     x, weights = node.operands[:2]
     if scale is not None:
-        weights = rw.constant(layer.weights * _along_weights(scale, layer), x.dtype, name=weights.name)
+        scaled = (layer.weights * _along_weights(scale, layer)).astype(x.dtype) if layer.has_data else weights.type
+        weights = rw.constant(scaled, name=weights.name)
         bias = None if bias is None else bias * scale
     if shift is not None:
         bias = shift if bias is None else bias + shift
-    offsets = None if bias is None else rw.constant(bias, x.dtype, name=f"{node.operands[1].name}.bias")
+    offsets = None
+    if bias is not None:
+        shifts = bias.astype(x.dtype) if layer.has_data else TensorType(x.dtype, bias.shape)
+        offsets = rw.constant(shifts, name=f"{node.operands[1].name}.bias")
     if node.op == "MatMul":
         result = rw.add("MatMul", [x, weights], name=node.name).output
         return rw.add("Add", [result, offsets]).output if offsets else result

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from npulab.interp import run_node, running
-from npulab.interp.backend.kernel import KERNELS
-from npulab.ir import Array, Graph, Node, Value
+from npulab.ir import Array, Graph, Node, TensorType, Value
 from npulab.ir.analysis.effects import is_repeatable
 from npulab.ir.core.marks import NO_TASK
 from npulab.ir.core.types import MAX_CARRIED
@@ -45,6 +44,8 @@ class FoldConstants(TensorRewrite):
     def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
         if node.op == "Identity" and is_foldable(node):
             return node.inputs[0]
+        if lacks_data(node):
+            return without_data(node, rw)
         assert rw.context.allowance is not None
         results = evaluated(node, rw, rw.context.allowance.spare_bytes + _padding(node))
         with running():
@@ -66,15 +67,26 @@ class _SharedConstants(CommonSubexpressions):
 
 
 def is_foldable(node: Node) -> bool:
-    if any(value.data is None for value in node.operands) or node.marks.get(NO_TASK) or not is_repeatable(node):
+    if not all(value.is_constant for value in node.operands) or node.marks.get(NO_TASK) or not is_repeatable(node):
         return False
     ops = {node.op, *(inner.op for body in node.subgraphs.values() for inner in body.walk())}
-    return ops.isdisjoint(_KEPT) and ops <= KERNELS.keys() and not _widens_weights(node)
+    return ops.isdisjoint(_KEPT) and not _widens_weights(node)
+
+
+def lacks_data(node: Node) -> bool:
+    inner = (each for body in node.subgraphs.values() for each in body.walk())
+    return any(value.identity for each in (node, *inner) for value in each.operands)
+
+
+def without_data(node: Node, rw: Rewriter) -> list[Value] | None:
+    """What is made of constants without data is such a constant too."""
+    is_sized = is_foldable(node) and all(value.type.is_static for value in node.outputs)
+    return as_constants(node, [value.type for value in node.outputs], rw) if is_sized else None
 
 
 def evaluated(node: Node, rw: Rewriter, room: int) -> Sequence[Array]:
     """The node's results, unless it is not to be folded or they need over `room` more bytes than its operands."""
-    if not is_foldable(node):
+    if not is_foldable(node) or lacks_data(node):
         return ()
     room += sum(value.type.nbytes for value in node.operands) + 8 * MAX_CARRIED
     if sum(value.type.nbytes for value in node.outputs if value.type.is_static) > room:
@@ -88,9 +100,12 @@ def evaluated(node: Node, rw: Rewriter, room: int) -> Sequence[Array]:
     return results if all(v.type.is_static for v in node.outputs) or sum(r.nbytes for r in results) <= room else ()
 
 
-def as_constants(node: Node, results: Sequence[Array], rw: Rewriter) -> list[Value]:
+def as_constants(node: Node, results: Sequence[Array | TensorType], rw: Rewriter) -> list[Value]:
     # A view of a constant is shared as it is; a strided one would slow every reader.
-    made = [rw.constant(array if array.flags.c_contiguous else array.copy()) for array in results]
+    made = [
+        rw.constant(each if isinstance(each, TensorType) or each.flags.c_contiguous else each.copy())
+        for each in results
+    ]
     return [
         replace(new, type=replace(new.type, format=old.type.format, origin=old.type.origin))
         for old, new in zip(node.outputs, made)

@@ -35,6 +35,8 @@ def is_portable(node: Node, results: Sequence[Array]) -> bool:
         return _writes_each_place_once(node, operands)
     if _only_copies(node):
         return True
+    if node.subgraphs:  # nothing is known of the values in there
+        return False
     floats = [array for array in (*operands, *results) if array.dtype in dtypes.REALS]
     if any(np.isnan(array).any() or _is_subnormal(array, array.dtype).any() for array in floats):
         return False
@@ -81,7 +83,7 @@ def _is_plain_integer_arithmetic(node: Node, operands: Sequence[Array], result: 
         return bool((operands[1] < limits.bits).all())
     if node.op in ("Div", "Mod"):
         return not ((operands[0] == limits.min).any() and (operands[1] == -1).any())
-    if node.op in _WRAPPING or node.op in _CORRECTLY_ROUNDED or has_trait(node, Trait.DISCONTINUOUS | Trait.CONTROL):
+    if node.op in _WRAPPING or node.op in _CORRECTLY_ROUNDED or has_trait(node, Trait.DISCONTINUOUS):
         return not (node.op == "NonZero" and operands[0].ndim == 0)
     if has_trait(node, Trait.MATMUL | Trait.CONVOLUTION) or node.op in ("CumSum", "Abs", "Sum"):
         return True

@@ -10,6 +10,7 @@ from npulab.ir import Graph, Node, Trait, has_trait
 from npulab.ir.analysis.discontinuity import fragile_values, has_fragile_results
 from npulab.ir.analysis.labels import retied, untied
 from npulab.ir.core.dtypes import REALS
+from npulab.ir.core.marks import GUESSED
 from npulab.passes.allowance import Allowance
 from npulab.passes.base import Context
 from npulab.passes.rewrite import Effect, Replacement, RewritePass, Rewriter, map_subgraphs, sweep_until_done
@@ -51,7 +52,7 @@ class TensorRewrite(RewritePass):
     def _guarded(self, fragile: set[str], node: Node, rw: Rewriter) -> Replacement:
         if fragile and any(value.name in fragile for value in node.outputs) and self.moves_last_bits(node):
             return None
-        if (result := self.rewrite(node, rw)) is None:
+        if GUESSED in node.marks or (result := self.rewrite(node, rw)) is None:
             return None
         effect, allowance = rw.effect(node, result), rw.context.allowance
         assert allowance is not None

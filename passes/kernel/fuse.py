@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from npulab.hw_model import Chip, FitError, load_chip, price_node
 from npulab.hw_model.allocation.sizes import is_view, known_values
 from npulab.ir import LEVELS, OPS, Graph, Node, Trait, Value, has_trait, specialize
+from npulab.ir.build.inlining import inlined
 from npulab.ir.core import dtypes
 from npulab.ir.core.layout import has_layout, uses_layouts
 from npulab.ir.core.marks import NO_TASK
@@ -33,7 +34,7 @@ class FuseKernels(Pass):
     max_nodes: int = 48
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        source = specialize(graph, context.shapes)
+        source = inlined(specialize(graph, context.shapes))
         chooser = _Chooser(source, load_chip(context.chip), context)
         nodes = [node for group in _groups(source, self.max_nodes) for node in chooser.lowered(group)]
         level = max(graph.level, "kernel", key=LEVELS.index)

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import onnx
 
-from npulab.ir import OPS
+from npulab.ir import OPS, Trait
 
 PAGE = Path(__file__).parents[3] / "docs" / "ops.md"
 MARKER = "<!-- The rest is generated: uv run python tests/ir/ops/test_op_table.py -->\n"
-TENSOR_OPS = {name: op for name, op in sorted(OPS.items()) if op.level == "graph"}
+TENSOR_OPS = {name: op for name, op in sorted(OPS.items()) if op.level == "graph" and Trait.DECOMPOSED not in op.traits}
 
 
 def operand(op, index):
