@@ -17,13 +17,13 @@ _ALL: list[Memo[Any]] = []
 def signature(node: Node, inputs: tuple[Value | None, ...]) -> Hashable | None:
     """All that inference and pricing see of a tensor op. None for a node that holds more, such as a graph."""
     definition = OPS.get(node.op)
-    if definition is None or definition.level not in ("graph", "device") or (node.attrs and node.subgraphs):
+    if definition is None or definition.decomposition or definition.level not in ("graph", "device") or node.subgraphs:
         return None
     operands = []
     for index, value in enumerate(inputs):
         if value and index in definition.static and value.data is not None and value.type.elements is None:
             return None
-        operands.append(value and (value.type, value.type.elements, value.data is None))
+        operands.append(value and (value.type, value.type.elements, value.is_constant))
     return node.op, fingerprint(node.attrs) if node.attrs else (), *operands, *(value.type for value in node.outputs)
 
 

@@ -6,23 +6,19 @@ import itertools
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from npulab.hw_model.estimator import estimate
 from npulab.hw_model.queries import op_graph
 from npulab.hw_model.target.chip import FIGURES, Chip
 from npulab.hw_model.target.chip_file import ChipLike, load_chip
-from npulab.ir import Graph, Shapes, Value
-from npulab.ir.analysis.inference import map_values
+from npulab.ir import Graph, Shapes
+from npulab.ir.analysis.weights import without_weights
 from npulab.support.errors import InputError, NpulabError
 from npulab.support.table import Table
 from npulab.support.workers import ExecutorLike, Lost, run_cases
 
 Case = tuple[Graph, Chip, Shapes | None, Any]
-_LARGE_CONSTANT = 4096
 # Most sweeps end sooner than a process starts.
 _SECONDS_WITHOUT_WORKERS = 2.0
 
@@ -46,7 +42,7 @@ def sweep(
     """
     subjects = [_subject(subject, entry, dtype, attrs) for entry in _listed("shapes", shapes or [None])]
     if isinstance(subject, Graph):
-        light = _without_weights(subject)
+        light = without_weights(subject)  # pricing needs only their types, so they need not travel to the workers
         subjects = [(labels, light, sizes) for labels, _, sizes in subjects]
     bases = [load_chip(chip) for chip in _listed("chips", chips)]
     grid = [dict(zip(figures, values)) for values in itertools.product(*map(_listed, figures, figures.values()))]
@@ -77,16 +73,6 @@ def _subject(subject: Graph | str, entry: Any, dtype: Any, attrs: Any) -> tuple[
         graph = op_graph(subject, entry, dtype or "float16", dict(attrs or {}))
         return {f"input{index}": operand for index, operand in enumerate(entry)}, graph, None
     raise InputError("sweep takes a graph with shapes=[{input: shape}, ...], or an op with shapes=[(shape, ...), ...]")
-
-
-def _without_weights(graph: Graph) -> Graph:
-    """Pricing needs only the types of large constants, so they need not travel to the workers."""
-
-    def lighten(value: Value) -> Value:
-        is_large = value.data is not None and value.data.size > _LARGE_CONSTANT
-        return replace(value, data=np.empty(0, value.dtype)) if is_large else value
-
-    return map_values(graph, lighten)
 
 
 def _evaluate(case: Case) -> dict[str, Any]:

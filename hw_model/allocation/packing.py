@@ -8,6 +8,7 @@ from itertools import cycle, islice
 import numpy as np
 
 from npulab.ir import Array
+from npulab.support.errors import LimitError
 
 # The effort spent where the first try misses the lower bound by over 1%: a few tenths of a second.
 _GOOD_ENOUGH = 1.01
@@ -29,6 +30,8 @@ def pack(starts: Sequence[int], ends: Sequence[int], sizes: Sequence[int]) -> li
     """An offset for each block. The search is the same on every run, and stops at the lower bound."""
     if not len(sizes):
         return []
+    if sum(map(int, sizes)) >= 2**63:
+        raise LimitError("the tensors add up to more bytes than 64 bits can address")
     start, end, size = (np.array(column, np.int64) for column in (starts, ends, sizes))
     goal = lower_bound(starts, ends, sizes)
     best = _first_fit(np.lexsort((start, -size)), start, end, size)

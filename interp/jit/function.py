@@ -14,6 +14,7 @@ from jax import lax
 
 from npulab.interp.backend.guards import raise_fault
 from npulab.interp.backend.kernel import Tensor
+from npulab.interp.backend.xla import to_numpy
 from npulab.interp.jit.scoped import Scoped
 from npulab.interp.jit.staging import Compiled, compiled_for, shaping_names
 from npulab.interp.step.nodes import require_kernels, running
@@ -38,7 +39,7 @@ class _Caller:
             return results
         if isinstance(fault, jax.core.Tracer):
             return [self.spoil(result, fault)[0] for result in results]
-        raise_fault(self.causes, np.asarray(fault))
+        raise_fault(self.causes, to_numpy(fault))
         return results
 
 

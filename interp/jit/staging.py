@@ -15,6 +15,7 @@ import numpy as np
 from npulab.interp.backend.guards import Watch, raise_fault
 from npulab.interp.backend.kernel import Tensor, static_positions, unguarded
 from npulab.interp.backend.program import Program, Step
+from npulab.interp.backend.xla import to_numpy
 from npulab.interp.jit.channels_last import with_channels_last
 from npulab.interp.jit.decomposed import OWN_KERNELS, with_traceable_ops
 from npulab.interp.step.layout import without_layouts
@@ -154,5 +155,5 @@ def run_jit(graph: Graph, inputs: Mapping[str, Array], *, wide: bool = False) ->
     with running():
         compiled, traced = compiled_for(graph, {name: widen(x) if wide else x for name, x in inputs.items()}, wide)
         *results, fault = compiled.function(compiled.weights, traced)
-    raise_fault(compiled.causes, np.asarray(fault))
-    return {value.name: np.asarray(result) for value, result in zip(graph.outputs, results)}
+    raise_fault(compiled.causes, to_numpy(fault))
+    return {value.name: to_numpy(result) for value, result in zip(graph.outputs, results)}

@@ -16,7 +16,7 @@ from npulab.interp.backend.flat import LARGE, run_flat
 from npulab.interp.backend.kernel import KERNELS, Call, Tensor, apply, make_call, rounded, static_positions
 from npulab.interp.backend.pieces import run_traced
 from npulab.interp.backend.product import ROW_MULTIPLE
-from npulab.interp.backend.xla import executable, signature_of
+from npulab.interp.backend.xla import executable, signature_of, to_numpy
 from npulab.interp.step.layout import run_in_layouts
 from npulab.ir import Array, Graph, Node, Trait, Value, has_trait
 from npulab.ir.analysis.weights import require_weights
@@ -50,7 +50,7 @@ def require_kernels(graph: Graph) -> None:
 
 def run_node(node: Node, operands: Sequence[Array | None], wide: bool = False) -> tuple[Array, ...]:
     """One node's results. Call it inside `running()`."""
-    return tuple(map(np.asarray, _start(node, operands, wide)))
+    return tuple(map(to_numpy, _start(node, operands, wide)))
 
 
 def _start(node: Node, operands: Sequence[Tensor], wide: bool) -> Sequence[Tensor]:
@@ -78,7 +78,7 @@ def _start(node: Node, operands: Sequence[Tensor], wide: bool) -> Sequence[Tenso
 
 
 def _on_host(operands: Sequence[Tensor]) -> list[Any]:
-    return [each if each is None or type(each) is np.ndarray else np.asarray(each) for each in operands]
+    return [each if each is None or type(each) is np.ndarray else to_numpy(each) for each in operands]
 
 
 def _is_one_program(call: Call, operands: Sequence[Tensor]) -> bool:
@@ -170,4 +170,4 @@ def run_steps(
                 uses[value.name] -= 1
                 if not uses[value.name]:
                     env.pop(value.name, None)
-    return {name: np.asarray(read(graph.values[name])) for name in wanted}
+    return {name: to_numpy(read(graph.values[name])) for name in wanted}
