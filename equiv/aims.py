@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
 
 import numpy as np
 
 from npulab.equiv.pair import Pair
-from npulab.equiv.terms import Step, Term
-from npulab.ir import DType, Graph, Trait, has_trait
+from npulab.equiv.terms import Operation, Term
+from npulab.ir import DType, Graph, Node, Trait, has_trait
 from npulab.ir.core import dtypes
+from npulab.ir.core.rule_table import RuleTable
 from npulab.ir.ops.control import static_operands
 
 Number = int | float
@@ -23,25 +23,17 @@ _SMALL_CONSTANT = 16
 _LARGEST_BOUND = 2**20
 
 _STEPS = (0, 0.5, -0.5, 1, -1, 1.5, 2.5)
-_KINKS: dict[str, Sequence[Number]] = {
-    **dict.fromkeys(("Floor", "Ceil", "Round"), _STEPS),
-    **dict.fromkeys(("Log", "Sqrt", "Reciprocal", "Relu", "Sign", "Abs", "Div", "Pow", "LeakyRelu", "PRelu"), (0,)),
-    **dict.fromkeys(("Asin", "Acos", "Atanh", "Acosh", "Log1p"), (1, -1)),
-    "HardSwish": (3, -3),
-}
-_INVERSES: dict[str, Callable[[float], Sequence[float]]] = {
-    "Neg": lambda y: [-y],
-    "Abs": lambda y: [y, -y],
-    "Sqrt": lambda y: [y * y],
-    "Exp": lambda y: [math.log(y)],
-    "Log": lambda y: [math.exp(y)],
-    "Reciprocal": lambda y: [1 / y],
-    "Tanh": lambda y: [math.atanh(y)],
-    "Sigmoid": lambda y: [math.log(y / (1 - y))],
-}
-_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow")
-_BOUNDING_OPS = ("Max", "Min", "Clip", "Mod", "Where")
-_ALONG_AXIS = ("Gather", "GatherElements", "ScatterElements")
+
+# The operand values at which an op's result jumps, bends or stops being defined.
+THRESHOLDS: RuleTable[Callable[[Operation], Iterable[Number]]] = RuleTable()
+# The values of the operand at a position that give a result, given some of the step's constants.
+PREIMAGES: RuleTable[Callable[[Operation, int, Number, Sequence[Number]], Iterable[Number]]] = RuleTable()
+# For an op whose second operand holds indices: the axis that they count along, or None where they are coordinates.
+INDEXED_AXES: RuleTable[Callable[[Node], int | None]] = RuleTable()
+INDEXED_AXES.of("Gather", "GatherElements", "ScatterElements")(lambda node: node.attrs["axis"])
+INDEXED_AXES.of("GatherND", "ScatterND")(lambda node: None)
+# What the first graph asks of an operand, or hands back to it from its readers.
+CONSTRAINTS: RuleTable[Callable[[Aim, Operation, int, Sequence[Aim]], None]] = RuleTable()
 
 
 @dataclass
@@ -78,48 +70,90 @@ def find_aims(pair: Pair) -> dict[Term, Aim]:
                 _constrain(aim, step, position, downstream)
             if not _is_index(step, position):
                 aim.add(_own_points(step))
-                constants = _constants(step)[:4] if step.node.op in _ARITHMETIC else []
-                later = (y for each in downstream for y in each.points)
+                constants, later = _constants(step)[:4], (y for each in downstream for y in each.points)
                 aim.add(x for y in later for x in _preimages(step, position, y, constants))
     return aims
 
 
-def _constrain(aim: Aim, step: Step, position: int, downstream: list[Aim]) -> None:
+def _constrain(aim: Aim, step: Operation, position: int, downstream: list[Aim]) -> None:
     node, table = step.node, step.operands[0]
-    if _is_index(step, position) and table:
-        axis = node.attrs["axis"] if node.op in _ALONG_AXIS else None
-        aim.indexes.append((table, axis, node.attrs.get("batch_dims", 0)))
+    if position == 1 and table and (axis_of := INDEXED_AXES.get(node)):
+        aim.indexes.append((table, axis_of(node), node.attrs.get("batch_dims", 0)))
         return
-    is_integer = step.reads[0].value.dtype in dtypes.INTEGERS
-    aim.divides |= node.op in ("Div", "Mod") and position == 1 and is_integer
+    if rule := CONSTRAINTS.get(node):
+        rule(aim, step, position, downstream)
     aim.shapes |= position in static_operands(node)
-    aim.shapes |= node.op == "Loop" and position == 0
-    if has_trait(node, Trait.MOVEMENT | Trait.ELEMENTWISE) and node.op not in _BOUNDING_OPS:
-        for each in downstream:
-            aim.indexes += [index for index in each.indexes if index not in aim.indexes]
-            aim.divides |= each.divides and (node.op == "Cast" or has_trait(node, Trait.MOVEMENT))
     aim.shapes |= any(each.shapes for each in downstream) and not has_trait(node, Trait.DISCONTINUOUS)
 
 
-def _is_index(step: Step, position: int) -> bool:
-    return position == 1 and step.node.op in (*_ALONG_AXIS, "GatherND", "ScatterND")
+@CONSTRAINTS.of(Trait.MOVEMENT, "Cast")
+def _hand_back_all(aim: Aim, step: Operation, position: int, downstream: Sequence[Aim]) -> None:
+    _hand_back_indexing(aim, step, position, downstream)
+    aim.divides |= any(each.divides for each in downstream)
 
 
-def _own_points(step: Step) -> Iterator[Number]:
-    node = step.node
-    if node.op in _BOUNDING_OPS or has_trait(node, Trait.DISCONTINUOUS):
-        yield from _constants(step)
-    yield from _KINKS.get(node.op, ())
-    if node.op == "Cast":
-        yield from edges(node.attrs["to"])
-        yield from _STEPS if step.is_discontinuous else ()
-    if has_trait(node, Trait.ELEMENTWISE):
-        yield from (sign * item for item in node.attrs.values() if isinstance(item, float) for sign in (1, -1))
-    for body in node.subgraphs.values():
-        yield from _constants_within(body)
+@CONSTRAINTS.of(Trait.ELEMENTWISE)
+def _hand_back_indexing(aim: Aim, step: Operation, position: int, downstream: Sequence[Aim]) -> None:
+    for each in downstream:
+        aim.indexes += [index for index in each.indexes if index not in aim.indexes]
 
 
-def _constants(step: Step) -> list[Number]:
+@CONSTRAINTS.of("Max", "Min", "Clip", "Where")
+def _hand_back_nothing(aim: Aim, step: Operation, position: int, downstream: Sequence[Aim]) -> None:
+    """These may bring any operand into range."""
+
+
+@CONSTRAINTS.of("Mod")
+def _require_divisor(aim: Aim, step: Operation, position: int, downstream: Sequence[Aim]) -> None:
+    aim.divides |= position == 1 and step.reads[0].value.dtype in dtypes.INTEGERS
+
+
+@CONSTRAINTS.of("Div")
+def _constrain_division(aim: Aim, step: Operation, position: int, downstream: Sequence[Aim]) -> None:
+    _require_divisor(aim, step, position, downstream)
+    _hand_back_indexing(aim, step, position, downstream)
+
+
+@CONSTRAINTS.of("Loop")
+def _require_few_trips(aim: Aim, step: Operation, position: int, downstream: Sequence[Aim]) -> None:
+    aim.shapes |= position == 0
+
+
+def _is_index(step: Operation, position: int) -> bool:
+    return position == 1 and INDEXED_AXES.get(step.node) is not None
+
+
+def _own_points(step: Operation) -> Iterator[Number]:
+    if rule := THRESHOLDS.get(step.node):
+        yield from rule(step)
+    if has_trait(step.node, Trait.ELEMENTWISE):
+        yield from (sign * item for item in step.node.attrs.values() if isinstance(item, float) for sign in (1, -1))
+
+
+def _bends_at(points: Sequence[Number], *ops: str) -> None:
+    THRESHOLDS.of(*ops)(lambda step: points)
+
+
+_bends_at(_STEPS, "Floor", "Ceil", "Round")
+_bends_at((0,), "Log", "Sqrt", "Reciprocal", "Relu", "Sign", "Abs", "Div", "Pow", "LeakyRelu", "PRelu")
+_bends_at((1, -1), "Asin", "Acos", "Atanh", "Acosh", "Log1p")
+_bends_at((3, -3), "HardSwish")
+
+
+@THRESHOLDS.of("Cast")
+def _of_cast(step: Operation) -> list[Number]:
+    return [*edges(step.node.attrs["to"]), *(_STEPS if step.is_discontinuous else ())]
+
+
+@THRESHOLDS.of(Trait.CONTROL, Trait.DECOMPOSED)
+def _of_bodies(step: Operation) -> list[Number]:
+    return [number for body in step.node.subgraphs.values() for number in _constants_within(body)]
+
+
+THRESHOLDS.of("Max", "Min", "Clip", "Where", Trait.DISCONTINUOUS)(lambda step: _constants(step))
+
+
+def _constants(step: Operation) -> list[Number]:
     arrays = [term.data for term in step.reads if term.data is not None and term.data.dtype != dtypes.BOOL]
     return [number for array in arrays for number in array.flat[:_SMALL_CONSTANT].tolist()]
 
@@ -131,31 +165,46 @@ def _constants_within(graph: Graph) -> Iterator[Number]:
                 yield value.data.item()
 
 
-def _preimages(step: Step, position: int, y: Number, constants: Sequence[Number]) -> list[Number]:
+def _preimages(step: Operation, position: int, y: Number, constants: Sequence[Number]) -> list[Number]:
     """Operand values that give y. Through an op that cannot be undone, y itself is the best guess."""
-    op = step.node.op
-    with suppress(ArithmeticError, ValueError):
-        if op in _INVERSES:
-            return list(_INVERSES[op](y))
-        if constants:
-            return [x for c in constants for x in _solve(op, position, y, c)]
-        if op == "Mul" and step.operands[0] is step.operands[1]:
-            return [math.sqrt(y), -math.sqrt(y)]
+    if (rule := PREIMAGES.get(step.node)) is None:
         return [] if step.results[0].value.dtype == dtypes.BOOL else [y]
-    return []
+    try:
+        return list(rule(step, position, y, constants))
+    except (ArithmeticError, ValueError):
+        return []
 
 
-def _solve(op: str, position: int, y: Number, c: Number) -> list[Number]:
-    match op, position:
-        case "Add", _:
-            return [y - c]
-        case "Sub", _:
-            return [y + c if position == 0 else c - y]
-        case "Mul", _:
-            return [round(Fraction(y, c)) if isinstance(y, int) and isinstance(c, int) else y / c]
-        case "Div", _:
-            return [y * c if position == 0 else c / y]
-    return [math.pow(y, 1 / c), -math.pow(y, 1 / c)] if position == 0 else []
+def _undone_by(op: str, inverse: Callable[[float], Sequence[float]]) -> None:
+    PREIMAGES.of(op)(lambda step, position, y, constants: inverse(y))
+
+
+def _solved_by(op: str, solve: Callable[[Number, Number, int], Sequence[Number]]) -> None:
+    """`solve(y, c, position)` is for a step whose other operand is the constant c."""
+    PREIMAGES.of(op)(
+        lambda step, at, y, constants: [x for c in constants for x in solve(y, c, at)] if constants else [y]
+    )
+
+
+_undone_by("Neg", lambda y: [-y])
+_undone_by("Abs", lambda y: [y, -y])
+_undone_by("Sqrt", lambda y: [y * y])
+_undone_by("Exp", lambda y: [math.log(y)])
+_undone_by("Log", lambda y: [math.exp(y)])
+_undone_by("Reciprocal", lambda y: [1 / y])
+_undone_by("Tanh", lambda y: [math.atanh(y)])
+_undone_by("Sigmoid", lambda y: [math.log(y / (1 - y))])
+_solved_by("Add", lambda y, c, position: [y - c])
+_solved_by("Sub", lambda y, c, position: [c - y if position else y + c])
+_solved_by("Div", lambda y, c, position: [c / y if position else y * c])
+_solved_by("Pow", lambda y, c, position: [] if position else [math.pow(y, 1 / c), -math.pow(y, 1 / c)])
+
+
+@PREIMAGES.of("Mul")
+def _factors(step: Operation, position: int, y: Number, constants: Sequence[Number]) -> list[Number]:
+    if step.operands[0] is step.operands[1]:
+        return [math.sqrt(y), -math.sqrt(y)]
+    return [round(Fraction(y, c)) if isinstance(y, int) and isinstance(c, int) else y / c for c in constants] or [y]
 
 
 def edges(dtype: DType) -> list[Number]:
@@ -170,17 +219,17 @@ def edges(dtype: DType) -> list[Number]:
     return [first_gap, -first_gap, *ends]
 
 
-def size_bounds(steps: Iterable[Step]) -> list[int]:
+def size_bounds(steps: Iterable[Operation]) -> list[int]:
     """The integers against which the steps may measure a size, in rising order."""
     found: set[Number] = set()
     for step in steps:
         for term in () if has_trait(step.node, Trait.VIEW) else step.reads:
             if term.data is not None and term.data.size <= _SMALL_CONSTANT and term.data.dtype in dtypes.NUMBERS:
                 found.update(term.data.ravel().tolist())
-            elif term.data is not None and step.node.op in ("Slice", "Gather"):
-                found.update(term.data.shape[:2])
-        if step.node.op == "Cast":
-            found.update(edges(step.node.attrs["to"]))
+            elif term.data is not None and has_trait(step.node, Trait.MOVEMENT) and term is step.operands[0]:
+                found.update(term.data.shape[:2])  # a table, such as one of positions
+        for item in step.node.attrs.values():
+            found.update(edges(item) if isinstance(item, np.dtype) else ())
         for item in () if has_trait(step.node, Trait.CONVOLUTION | Trait.MOVEMENT) else step.node.attrs.values():
             found.update(item if isinstance(item, tuple) and np.asarray(item).dtype.kind == "i" else ())
         for body in step.node.subgraphs.values():

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from npulab.equiv.feeding import Case
 from npulab.equiv.pair import RejectedError
-from npulab.equiv.terms import Step, Term, cone, declared, evaluate, read
+from npulab.equiv.terms import Operation, Term, cone, declared, evaluate, read
 from npulab.ir import Array
 from npulab.ir.core.graph import fingerprint
 from npulab.support.errors import ExecutionError, LimitError
@@ -55,7 +55,7 @@ class Sample:
                 env[term] = array
             return term in env
 
-        def run_and_keep(step: Step, operands: list[Array | None]) -> Sequence[Array]:
+        def run_and_keep(step: Operation, operands: list[Array | None]) -> Sequence[Array]:
             results = declared(step, operands)
             for term, array in zip(step.results, results):
                 self.cache.put(self.number, term, array)

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from npulab.equiv.terms import Step, Term, declared
+from npulab.equiv.terms import Operation, Term, declared
 from npulab.interp import run_node
 from npulab.interp.step.nodes import read_constant, widen
 from npulab.ir import Array, Node, Trait, has_trait
@@ -22,7 +22,7 @@ _FLOAT64_BITS = 5
 _FLOAT32_BITS = 29
 
 
-def wide(step: Step, operands: list[Array | None]) -> Sequence[Array]:
+def wide(step: Operation, operands: list[Array | None]) -> Sequence[Array]:
     """Every float is float64."""
     if step.node.op == "Gather" and operands[0] is not None and operands[0].dtype != dtypes.FLOAT64:
         return [widen(array) for array in declared(step, operands)]  # spares widening a whole embedding table
@@ -40,12 +40,12 @@ def wide(step: Step, operands: list[Array | None]) -> Sequence[Array]:
 class Nudged:
     """A wide run in which all that was rounded is rounded another way. Lanes 2n and 2n+1 go opposite ways."""
 
-    def __init__(self, lane: int, constants: Collection[Term], rounded_steps: Collection[Step]) -> None:
+    def __init__(self, lane: int, constants: Collection[Term], rounded_steps: Collection[Operation]) -> None:
         self.lane = lane
         self.constants = constants
         self.rounded_steps = rounded_steps
 
-    def __call__(self, step: Step, operands: list[Array | None]) -> Sequence[Array]:
+    def __call__(self, step: Operation, operands: list[Array | None]) -> Sequence[Array]:
         arrays = [None if array is None else self._operand(term, array) for term, array in zip(step.operands, operands)]
         if step not in self.rounded_steps:
             return wide(step, arrays)
@@ -104,7 +104,7 @@ def may_be_rounded(constant: Array) -> bool:
     return has_long_numbers(constant.flat[:64]) or has_long_numbers(constant)
 
 
-def holds_rounded_numbers(step: Step) -> bool:
+def holds_rounded_numbers(step: Operation) -> bool:
     """Whether the step has constants of its own, in its attributes or in the graphs that it holds."""
     if step.is_discontinuous and not has_trait(step.node, Trait.CONTROL):
         return False
@@ -115,10 +115,10 @@ class Watched:
     """A run in the declared dtypes that records where finite operands gave something else."""
 
     def __init__(self) -> None:
-        self.overflows: list[Step] = []
-        self.undefined_casts: list[Step] = []
+        self.overflows: list[Operation] = []
+        self.undefined_casts: list[Operation] = []
 
-    def __call__(self, step: Step, operands: list[Array | None]) -> Sequence[Array]:
+    def __call__(self, step: Operation, operands: list[Array | None]) -> Sequence[Array]:
         results = declared(step, operands)
         arrays = [array for array in operands if array is not None]
         if not all(map(_is_finite, results)) and all(map(_is_finite, arrays)):

@@ -8,20 +8,20 @@ from dataclasses import replace
 from npulab.equiv.judge import Finding
 from npulab.equiv.pair import Pair
 from npulab.equiv.regions import Alignment, Region
-from npulab.equiv.terms import Side, Step, Term
+from npulab.equiv.terms import Operation, Side, Term
 from npulab.equiv.verdict import Location
 from npulab.ir import Node, Trait, has_trait
 
 
 def locate(
-    alignment: Alignment, region: Region, pair: Pair, finding: Finding, sound: Collection[Step] = ()
+    alignment: Alignment, region: Region, pair: Pair, finding: Finding, sound: Collection[Operation] = ()
 ) -> Location:
     """In a pair that differs, within its region: the first new value that matches nothing and serves nothing else."""
     before, after = alignment.before, alignment.after
     others = [each.pair for each in alignment.regions if each is not region and not each.is_output]
     elsewhere = {step for other in others for step in (*other.old_steps, *other.new_steps)}
 
-    def first(steps: list[Step], matched: set[Term]) -> Step | None:
+    def first(steps: list[Operation], matched: set[Term]) -> Operation | None:
         unmatched = [step for step in steps if step not in elsewhere and matched.isdisjoint(step.results)]
         telling = [step for step in unmatched if not has_trait(step.node, Trait.VIEW | Trait.SHAPE_ONLY)]
         telling = [step for step in telling if step not in sound] or telling

@@ -9,7 +9,7 @@ import numpy as np
 
 from npulab.equiv.cache import Sample
 from npulab.equiv.pair import Pair, RejectedError
-from npulab.equiv.terms import Side, Step, Term, cone
+from npulab.equiv.terms import Operation, Side, Term, cone
 from npulab.ir import Array, DType
 from npulab.ir.core import dtypes
 
@@ -57,7 +57,7 @@ class Matcher:
         return {key: (list(group), np.stack(list(group.values()))) for key, group in groups.items()}
 
 
-def right_but_for_shape(pair: Pair, sample: Sample) -> set[Step]:
+def right_but_for_shape(pair: Pair, sample: Sample) -> set[Operation]:
     """The steps behind values that both sides have, though in other shapes, as after lowering to a kernel's loops."""
     old, new = ([term for step in steps for term in step.results] for steps in (pair.old_steps, pair.new_steps))
     try:

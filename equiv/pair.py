@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 
 from npulab.equiv.lanes import Nudged, holds_rounded_numbers, may_be_rounded
-from npulab.equiv.terms import Arrays, Runner, Step, Term, cone, declared, evaluate, read
+from npulab.equiv.terms import Arrays, Operation, Runner, Term, cone, declared, evaluate, read
 from npulab.ir import Array, Trait, has_trait
 from npulab.ir.core import dtypes
 from npulab.ir.core.graph import fingerprint
@@ -44,7 +44,7 @@ class Pair:
         return Nudged(lane, *self._rounded)
 
     @cached_property
-    def _rounded(self) -> tuple[set[Term], set[Step]]:
+    def _rounded(self) -> tuple[set[Term], set[Operation]]:
         """What a fold may have rounded, or may have consumed: the constants and attributes of one side alone."""
         old, new = ({term for step in steps for term in step.reads} for steps in (self.old_steps, self.new_steps))
         thresholds = {term for step in self.changed_steps if _compares(step) for term in step.reads}
@@ -84,9 +84,9 @@ class Pair:
         return reached
 
 
-def _compares(step: Step) -> bool:
+def _compares(step: Operation) -> bool:
     return step.is_discontinuous and step.results[0].value.dtype == dtypes.BOOL
 
 
-def _op_of(step: Step) -> object:
+def _op_of(step: Operation) -> object:
     return step.node.op, fingerprint(step.node.attrs)

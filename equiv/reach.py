@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
 from npulab.equiv.probes import Domain
-from npulab.equiv.terms import Step, Term, cone
+from npulab.equiv.terms import Operation, Term, cone
 from npulab.interp import run_node
 from npulab.ir import Array, DType, Trait, has_trait
 from npulab.ir.core import dtypes
+from npulab.ir.core.rule_table import RuleTable
 from npulab.support.errors import ExecutionError
+
+Operands: TypeAlias = list[Domain | None]
 
 _FAR = 1e5
 _FEW = 4
+_ZERO = Domain(0, 0, True, (0,))
 _MARKS = np.array([0, *(sign * size for sign in (1, -1) for size in (1e-6, 0.3, 0.75, 1, 1.6, 3.1, 4.7, 30.5))])
-_KEEPS_RANGE = ("ReduceMax", "ReduceMin", "MaxPool", "GlobalMaxPool", "TopK")
-_AVERAGES = ("ReduceMean", "GlobalAveragePool", "AveragePool", "Resize")
-_NEVER_NEGATIVE = ("ReduceL1", "ReduceL2", "ReduceSumSquare", "LpPool", "GlobalLpPool", "NonZero", "Shape", "Size")
+
+# A rule gives the range of a step's first result from those of its operands. Without one it may be anything.
+RANGES: RuleTable[Callable[[Operation, Operands], Domain]] = RuleTable()
 
 
 def reach(terms: Sequence[Term], inputs: Mapping[Term, Domain]) -> dict[Term, Domain]:
@@ -32,7 +37,8 @@ def reach(terms: Sequence[Term], inputs: Mapping[Term, Domain]) -> dict[Term, Do
         return domains[term]
 
     for step in cone(terms, lambda term: False)[0]:
-        first = _first_result(step, [term and domain_of(term) for term in step.operands])
+        rule = RANGES.get(step.node)
+        first = rule(step, [term and domain_of(term) for term in step.operands]) if rule else Domain()
         for place, term in enumerate(step.results):
             holds = place == 0 or has_trait(step.node, Trait.MOVEMENT)
             domains[term] = _of_dtype(term.value.dtype) & (first if holds else Domain())
@@ -68,47 +74,76 @@ def _of_dtype(dtype: DType) -> Domain:
     return Domain(0, 1, True, (0, 1)) if dtype == dtypes.BOOL else Domain()
 
 
-def _first_result(step: Step, operands: list[Domain | None]) -> Domain:
-    node, x = step.node, operands[0] or Domain()
-    if has_trait(node, Trait.ELEMENTWISE):
-        return _on_a_grid(step, operands)
-    if has_trait(node, Trait.MOVEMENT):
-        kin = [domain for term, domain in zip(step.operands, operands) if term and domain and _is_data(step, term)]
-        if node.attrs.get("reduction", "none") != "none":
-            return Domain()
-        return union([*kin, *([Domain(0, 0, True, (0,))] if node.op in ("Pad", "Trilu") else [])] or [Domain()])
-    if node.op == "DequantizeLinear" and operands[1]:
-        zero = operands[2] if len(operands) > 2 and operands[2] else Domain(0, 0)
-        ends = [(x.low - zero.high) * _size(operands[1]), (x.high - zero.low) * _size(operands[1])]
-        return Domain(min(ends[0], 0), max(ends[1], 0)) if operands[1].low > 0 and np.isfinite(ends).all() else Domain()
-    if node.op in _KEEPS_RANGE:
-        return x
-    if node.op in _AVERAGES:
-        return Domain(x.low, x.high)
-    if node.op in _NEVER_NEGATIVE:
-        return Domain(low=0)
-    if node.op in ("ArgMax", "ArgMin"):
-        return Domain(0, (_length(step, node.attrs["axis"]) or math.inf) - 1)
-    if node.op in ("Softmax", "Hardmax", "LogSoftmax"):
-        return Domain(high=0) if node.op == "LogSoftmax" else Domain(0, 1)
-    if node.op in ("ReduceSum", "CumSum"):
-        sizes = [term.value.type.size if term.value.type.is_static else 0 for term in (step.reads[0], step.results[0])]
-        count = max(sizes[0] / sizes[1], 1 if node.op == "ReduceSum" else sizes[0]) if all(sizes) else math.inf
-        return Domain(x.low * count if x.low < 0 else x.low, x.high * count if x.high > 0 else x.high, x.whole)
-    if node.op in ("LayerNormalization", "RMSNormalization") and operands[1]:
-        bound = math.sqrt(_length(step, -1) or math.inf) * _size(operands[1]) + sum(map(_size, operands[2:]))
-        return Domain(-bound, bound) if node.attrs["axis"] == -1 and math.isfinite(bound) else Domain()
-    if has_trait(node, Trait.MATMUL | Trait.CONVOLUTION):
-        return _of_product(step, operands)
-    return Domain()
+@RANGES.of(Trait.MOVEMENT)
+def _of_copy(step: Operation, operands: Operands) -> Domain:
+    return operands[0] or Domain() if step.reads[0].value.dtype == step.results[0].value.dtype else Domain()
 
 
-def _is_data(step: Step, term: Term) -> bool:
-    joins = step.node.op in ("Concat", "PhonyConcat", "Pad", "ScatterND", "ScatterElements")
-    return term.value.dtype == step.results[0].value.dtype and (joins or term is step.operands[0])
+@RANGES.of("Concat", "PhonyConcat", "ScatterND", "ScatterElements")
+def _of_join(step: Operation, operands: Operands) -> Domain:
+    if step.node.attrs.get("reduction", "none") != "none":
+        return Domain()
+    dtype = step.results[0].value.dtype
+    return union([each for term, each in zip(step.operands, operands) if term and each and term.value.dtype == dtype])
 
 
-def _length(step: Step, axis: int) -> int | None:
+@RANGES.of("Pad")
+def _of_padding(step: Operation, operands: Operands) -> Domain:
+    return union([_of_join(step, operands), _ZERO])
+
+
+@RANGES.of("Trilu")
+def _of_triangle(step: Operation, operands: Operands) -> Domain:
+    return union([operands[0] or Domain(), _ZERO])
+
+
+@RANGES.of("DequantizeLinear")
+def _of_dequantized(step: Operation, operands: Operands) -> Domain:
+    x, scale, zero = (each or _ZERO for each in (*operands, None)[:3])
+    ends = [(x.low - zero.high) * _size(scale), (x.high - zero.low) * _size(scale)]
+    return Domain(min(ends[0], 0), max(ends[1], 0)) if scale.low > 0 and np.isfinite(ends).all() else Domain()
+
+
+@RANGES.of("ReduceMax", "ReduceMin", "MaxPool", "GlobalMaxPool", "TopK")
+def _of_selection(step: Operation, operands: Operands) -> Domain:
+    return operands[0] or Domain()
+
+
+@RANGES.of("ReduceMean", "GlobalAveragePool", "AveragePool", "Resize")
+def _of_average(step: Operation, operands: Operands) -> Domain:
+    return replace(operands[0] or Domain(), whole=False, only=())
+
+
+@RANGES.of("ArgMax", "ArgMin")
+def _of_position(step: Operation, operands: Operands) -> Domain:
+    return Domain(0, (_length(step, step.node.attrs["axis"]) or math.inf) - 1)
+
+
+@RANGES.of("ReduceSum", "CumSum")
+def _of_sum(step: Operation, operands: Operands) -> Domain:
+    x = operands[0] or Domain()
+    given, made = (t.value.type.size if t.value.type.is_static else 0 for t in (step.reads[0], step.results[0]))
+    # A running sum has as many results as terms, and its last may hold them all.
+    count = math.inf if not (given and made) else given if given == made else given / made
+    return Domain(x.low * count if x.low < 0 else x.low, x.high * count if x.high > 0 else x.high, x.whole)
+
+
+@RANGES.of("LayerNormalization", "RMSNormalization")
+def _of_norm(step: Operation, operands: Operands) -> Domain:
+    bound = math.sqrt(_length(step, -1) or math.inf) * _size(operands[1]) + sum(map(_size, operands[2:]))
+    return Domain(-bound, bound) if step.node.attrs["axis"] == -1 and math.isfinite(bound) else Domain()
+
+
+def _always(domain: Domain, *ops: str) -> None:
+    RANGES.of(*ops)(lambda step, operands: domain)
+
+
+_always(Domain(low=0), "ReduceL1", "ReduceL2", "ReduceSumSquare", "LpPool", "GlobalLpPool", "NonZero", "Shape", "Size")
+_always(Domain(0, 1), "Softmax", "Hardmax")
+_always(Domain(high=0), "LogSoftmax")
+
+
+def _length(step: Operation, axis: int) -> int | None:
     shape = step.reads[0].value.shape
     size = shape[axis] if shape else None
     return size if isinstance(size, int) else None
@@ -118,41 +153,67 @@ def _size(domain: Domain | None) -> float:
     return max(abs(domain.low), abs(domain.high)) if domain else 0
 
 
-def _of_product(step: Step, operands: list[Domain | None]) -> Domain:
-    node, weights = step.node, step.reads[1].data
-    low = 0 if all(domain.low >= 0 for domain in operands if domain) and node.op != "Gemm" else -math.inf
-    if weights is None or weights.ndim < 2 or node.op not in ("MatMul", "Gemm", "Conv"):
+@RANGES.of(Trait.MATMUL, Trait.CONVOLUTION)
+def _of_product(step: Operation, operands: Operands) -> Domain:
+    is_positive = all(domain.low >= 0 for domain in operands if domain)
+    return Domain(
+        0 if is_positive and min(step.node.attrs.get(name, 1) for name in ("alpha", "beta")) >= 0 else -math.inf
+    )
+
+
+@RANGES.of("MatMul", "Gemm", "Conv")
+def _of_layer(step: Operation, operands: Operands) -> Domain:
+    node, weights, low = step.node, step.reads[1].data, _of_product(step, operands).low
+    if weights is None or weights.ndim < 2:
         return Domain(low)
-    axes = tuple(range(1, weights.ndim)) if node.op == "Conv" else -1 if node.attrs.get("transB") else -2
-    gain = float(np.abs(weights).sum(axes, np.float64).max(initial=0)) * abs(node.attrs.get("alpha", 1))
+    summed = (
+        tuple(range(1, weights.ndim)) if has_trait(node, Trait.CONVOLUTION) else -1 if node.attrs.get("transB") else -2
+    )
+    gain = float(np.abs(weights).sum(summed, np.float64).max(initial=0)) * abs(node.attrs.get("alpha", 1))
     bound = gain * _size(operands[0]) + abs(node.attrs.get("beta", 1)) * sum(map(_size, operands[2:]))
     return Domain(max(low, -bound), bound) if math.isfinite(bound) else Domain(low)
 
 
-def _on_a_grid(step: Step, operands: list[Domain | None]) -> Domain:
+@RANGES.of(Trait.ELEMENTWISE)
+def _of_elementwise(step: Operation, operands: Operands) -> Domain:
+    return _on_a_grid(step, operands, lambda *arrays: run_node(step.node, arrays, True)[0])
+
+
+def _on_a_grid(step: Operation, operands: Operands, evaluate: Callable[..., Array]) -> Domain:
     """Run the op itself on some values of each operand. An operand that it reads twice takes the same value."""
     distinct = {term: domain for term, domain in zip(step.operands, operands) if term and domain}
     if len(distinct) > 3:
         return Domain()
     grids = dict(zip(distinct, np.meshgrid(*map(_grid, distinct, distinct.values()), indexing="ij")))
     try:
-        if step.node.op == "Clip":
-            low, high = (grids[term] if term else None for term in (*step.operands, None, None)[1:3])
-            results = np.clip(grids[step.reads[0]], low, high)
-        else:
-            results = run_node(step.node, [term and grids[term].ravel() for term in step.operands], True)[0]
+        found = spanning(evaluate(*(term and grids[term].ravel() for term in step.operands)))
     except ExecutionError:
         return Domain()
-    found = spanning(results)
-    stays_discrete = step.is_discontinuous or all(domain.whole or domain.only for domain in distinct.values())
-    if step.node.op in ("Div", "Reciprocal", "Tan") and not all(domain.only for domain in distinct.values()):
-        stays_discrete = False
-    found = found if stays_discrete else Domain(found.low, found.high)
-    if step.node.op != "Sign" and not all(domain.only for domain in distinct.values()):
-        found = replace(found, only=())
-    return replace(
-        found, low=-math.inf if found.low <= -_FAR else found.low, high=math.inf if found.high >= _FAR else found.high
-    )
+    stays_whole = found.whole and (step.is_discontinuous or all(each.whole or each.only for each in distinct.values()))
+    low, high = -math.inf if found.low <= -_FAR else found.low, math.inf if found.high >= _FAR else found.high
+    return Domain(low, high, stays_whole, found.only if _are_few(operands) else ())
+
+
+def _are_few(operands: Operands) -> bool:
+    return all(domain.only for domain in operands if domain)
+
+
+@RANGES.of("Clip")
+def _of_clip(step: Operation, operands: Operands) -> Domain:
+    """The op itself takes only scalars as its bounds."""
+    return _on_a_grid(step, operands, lambda x, low=None, high=None: np.clip(x, low, high))
+
+
+@RANGES.of("Div", "Reciprocal", "Tan")
+def _of_quotient(step: Operation, operands: Operands) -> Domain:
+    found = _of_elementwise(step, operands)
+    return found if _are_few(operands) else replace(found, whole=False)
+
+
+@RANGES.of("Sign")
+def _of_sign(step: Operation, operands: Operands) -> Domain:
+    found = _of_elementwise(step, operands)
+    return replace(found, only=tuple(sign for sign in (-1, 0, 1) if found.low <= sign <= found.high))
 
 
 def _grid(term: Term, domain: Domain) -> Array:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from npulab.equiv.pair import Pair
-from npulab.equiv.terms import Side, Step, Term, Terms, cone
+from npulab.equiv.terms import Operation, Side, Term, Terms, cone
 from npulab.ir import Trait, has_trait
 from npulab.ir.core.graph import fingerprint
 
@@ -126,7 +126,7 @@ class Alignment:
         return self._known[key]
 
 
-def _elements_read(steps: Iterable[Step], roots: Iterable[Term]) -> set[Term]:
+def _elements_read(steps: Iterable[Operation], roots: Iterable[Term]) -> set[Term]:
     used = set(roots)
     for step in sorted(steps, key=lambda step: -step.order):
         if not has_trait(step.node, Trait.SHAPE_ONLY) and not used.isdisjoint(step.results):

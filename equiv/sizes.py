@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from npulab.equiv.terms import Step, Term
+from npulab.equiv.terms import Operation, Term
 from npulab.interp.backend.flat import LARGE
 from npulab.ir import Dim, Trait, Value, dims, has_trait
 
@@ -111,7 +111,7 @@ def spell_sizes(sizes: Sizes) -> str:
 class Work:
     """About how many seconds one run of some steps takes, as a function of the sizes."""
 
-    def __init__(self, steps: Sequence[Step], values: Mapping[Term, Value]) -> None:
+    def __init__(self, steps: Sequence[Operation], values: Mapping[Term, Value]) -> None:
         self._fixed = sum(_A_STEP * (1 + sum(len(g.nodes) for g in step.node.subgraphs.values())) for step in steps)
         self._weights: dict[tuple[Dim, ...], float] = {}
         self._programs: set[tuple[str, tuple[Dim, ...]]] = set()

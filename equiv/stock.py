@@ -14,7 +14,7 @@ from npulab.equiv.pair import Pair, RejectedError
 from npulab.equiv.probes import ORDINARY
 from npulab.equiv.settings import Settings
 from npulab.equiv.sizes import Sizes, Work, first_choices, other_choices, shape_at, sizes_from, symbols_of
-from npulab.equiv.terms import Side, Step
+from npulab.equiv.terms import Operation, Side
 from npulab.ir.analysis.inference import with_input_types
 from npulab.support.errors import InputError, ShapeError
 
@@ -74,7 +74,7 @@ class Stock:
             small = self.accepted(self.feeder.cases(ORDINARY, single)) or small
         return small
 
-    def other_sizes(self, changed: Sequence[Step]) -> Iterator[Sizes]:
+    def other_sizes(self, changed: Sequence[Operation]) -> Iterator[Sizes]:
         assert self.main
         choices = other_choices(self.symbols, self.small.case.sizes, size_bounds(changed))
         fresh = (sizes for sizes in choices if sizes != self.main.case.sizes)

@@ -28,7 +28,7 @@ class Term:
     """An input, a constant, or a result of a step. `value` is the first value seen with this structure."""
 
     value: Value
-    step: Step | None = None
+    step: Operation | None = None
     # The term under which arrays are cached, once a pass has shown the two to match.
     stand_in: Term | None = None
     order: int = field(default_factory=_clock.__next__)
@@ -44,7 +44,7 @@ class Term:
 
 @final
 @dataclass(eq=False, slots=True)
-class Step:
+class Operation:
     node: Node
     operands: tuple[Term | None, ...]
     results: tuple[Term, ...] = ()
@@ -60,7 +60,7 @@ class Step:
 
 
 Arrays: TypeAlias = Mapping[Term, Array]
-Runner: TypeAlias = Callable[[Step, list[Array | None]], Sequence[Array]]
+Runner: TypeAlias = Callable[[Operation, list[Array | None]], Sequence[Array]]
 
 
 class Terms:
@@ -97,12 +97,12 @@ class Terms:
         marks = fingerprint((node.marks, *(value.marks for value in node.outputs))) if "." in node.op else None
         key = node.op, fingerprint(node.attrs), tuple(operands), layouts, marks
         if key not in self._steps:
-            step = Step(node, tuple(operands))
+            step = Operation(node, tuple(operands))
             step.results = tuple(Term(value, step) for value in node.outputs)
             self._steps[key] = self._folded(step) or step.results
         return self._steps[key]
 
-    def _folded(self, step: Step) -> tuple[Term, ...] | None:
+    def _folded(self, step: Operation) -> tuple[Term, ...] | None:
         if any(term.data is None for term in step.reads):
             return None
         given = sum(term.value.type.nbytes for term in step.reads)
@@ -149,9 +149,9 @@ class Side:
         return {value.name: feeds[term] for value, term in zip(self.graph.inputs, self.inputs)}
 
 
-def cone(roots: Iterable[Term], is_leaf: Callable[[Term], bool]) -> tuple[list[Step], list[Term]]:
+def cone(roots: Iterable[Term], is_leaf: Callable[[Term], bool]) -> tuple[list[Operation], list[Term]]:
     """The steps behind the roots in running order, and the leaves, other than constants, at which they start."""
-    steps: set[Step] = set()
+    steps: set[Operation] = set()
     leaves: set[Term] = set()
     pending = list(roots)
     while pending:
@@ -166,11 +166,13 @@ def cone(roots: Iterable[Term], is_leaf: Callable[[Term], bool]) -> tuple[list[S
     return sorted(steps, key=lambda step: step.order), sorted(leaves, key=lambda term: term.order)
 
 
-def declared(step: Step, operands: list[Array | None]) -> Sequence[Array]:
+def declared(step: Operation, operands: list[Array | None]) -> Sequence[Array]:
     return run_node(step.node, operands)
 
 
-def evaluate(steps: Sequence[Step], env: dict[Term, Array], keep: Collection[Term], run: Runner = declared) -> None:
+def evaluate(
+    steps: Sequence[Operation], env: dict[Term, Array], keep: Collection[Term], run: Runner = declared
+) -> None:
     """Run steps into `env`, which already holds their leaves. What is not to be kept goes after its last use."""
     uses = Counter(term for step in steps for term in step.reads)
     for step in steps:

@@ -16,7 +16,7 @@ from npulab.ir import Array, DType, Node
 from npulab.ir.core import dtypes
 from npulab.ir.tile_program import ops as tile
 from npulab.ir.tile_program.iterations import Iterations, Space
-from npulab.ir.tile_program.program import Program, Step
+from npulab.ir.tile_program.program import Instruction, Program
 
 Extreme: TypeAlias = Literal["highest", "lowest"]
 EXTREMES: tuple[Extreme, ...] = ("highest", "lowest")
@@ -61,7 +61,7 @@ def padding_reader(program: Program) -> Node | None:
     return _EXPOSERS[program]
 
 
-def _exposes(step: Step, at: Iterations) -> bool:
+def _exposes(step: Instruction, at: Iterations) -> bool:
     if step.node.op == "tile.Accumulate" and step.node.output.dtype not in dtypes.FLOATS:
         return bool(at(step.node.attrs["accumulate"])[:1].any())  # it may join what nothing wrote
     for parent, offset, window in step.cuts if step.node.op not in tile.WRITES else ():

@@ -16,7 +16,7 @@ import numpy as np
 from npulab.ir import Array
 from npulab.ir.tile_program import ops as tile
 from npulab.ir.tile_program.iterations import Iterations
-from npulab.ir.tile_program.program import Loop, Program, Step, Window
+from npulab.ir.tile_program.program import Instruction, Loop, Program, Window
 
 _REMEMBERED_BEATS = 50_000
 _SCHEDULES: WeakKeyDictionary[Program, list[Beat]] = WeakKeyDictionary()
@@ -35,7 +35,7 @@ class Span(NamedTuple):
 class Beat(NamedTuple):
     """One op, run once on each of some cores."""
 
-    step: Step
+    step: Instruction
     cores: tuple[int, ...]
     indices: dict[str, Array]
     # For each of the step's windows, its spans. All windows are cut at the same cores.
@@ -62,7 +62,7 @@ def spans_of(windows: Sequence[Window], at: Iterations, cores: tuple[int, ...]) 
     return _spans(table.tobytes(), cores, tuple(len(window.shape) for window in windows))
 
 
-def _beats(steps: Sequence[Step | Loop], at: Iterations, cores: tuple[int, ...]) -> Iterator[Beat]:
+def _beats(steps: Sequence[Instruction | Loop], at: Iterations, cores: tuple[int, ...]) -> Iterator[Beat]:
     for step in steps:
         if isinstance(step, Loop):
             yield from _iterations(step, at, cores)

@@ -112,7 +112,7 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 @dataclass(eq=False)
-class Step:
+class Instruction:
     """One op, with the windows that it reads and writes. A scalar constant is read as an array."""
 
     node: Node
@@ -148,7 +148,7 @@ class Loop:
     node: Node
     loop: Loop | None
     core: int
-    steps: list[Step | Loop] = field(default_factory=list)
+    steps: list[Instruction | Loop] = field(default_factory=list)
 
     @property
     def nest(self) -> list[Loop]:
@@ -164,17 +164,17 @@ class Loop:
 @dataclass(frozen=True, eq=False)
 class Program:
     inputs: tuple[Raw, ...]
-    steps: list[Step | Loop]
+    steps: list[Instruction | Loop]
     outputs: tuple[Window, ...]
     constants: tuple[Raw, ...]
     # Every value's window, by name.
     windows: Mapping[str, Window]
 
-    def walk(self) -> Iterator[Step]:
+    def walk(self) -> Iterator[Instruction]:
         return walk(self.steps)
 
 
-def walk(steps: Sequence[Step | Loop]) -> Iterator[Step]:
+def walk(steps: Sequence[Instruction | Loop]) -> Iterator[Instruction]:
     for step in steps:
         yield from walk(step.steps) if isinstance(step, Loop) else (step,)
 
@@ -198,8 +198,8 @@ class _Scope:
     # Versions that have been written over, and by which node.
     spent: dict[str, Node] = field(default_factory=dict)
 
-    def read(self, graph: Graph) -> list[Step | Loop]:
-        steps: list[Step | Loop] = []
+    def read(self, graph: Graph) -> list[Instruction | Loop]:
+        steps: list[Instruction | Loop] = []
         for node in graph.nodes:
             try:
                 core = self.loop.core if self.loop else node.marks.get(tile.CORE, 0)
@@ -243,8 +243,8 @@ class _Scope:
             self._renew(node, old, new, given[first.name])
         return loop
 
-    def _step(self, node: Node, core: int) -> Step:
-        step, attrs, op = Step(node, self.loop, core), node.attrs, node.op
+    def _step(self, node: Node, core: int) -> Instruction:
+        step, attrs, op = Instruction(node, self.loop, core), node.attrs, node.op
         cuts_window = op == "tile.View" or op in tile.COPIES
         require(cuts_window or attrs.get("valid") != tile.TAIL, "it cuts no window, so it must spell its valid shape")
         if op in tile.UPDATES:
@@ -269,7 +269,7 @@ class _Scope:
             self._create(step, "ub", _shared_valid(node.output.type.static_shape, tiles))
         return step
 
-    def _create(self, step: Step, memory: str, valid: Indices | None) -> None:
+    def _create(self, step: Instruction, memory: str, valid: Indices | None) -> None:
         value = step.node.output
         if tile.RAW in value.marks:
             host = self.windows.get(value.marks[tile.RAW])
@@ -286,7 +286,7 @@ class _Scope:
             self.writable.add(value.name)
         self.windows[value.name] = step.target
 
-    def _alias(self, step: Step) -> Window:
+    def _alias(self, step: Instruction) -> Window:
         attrs, source = step.node.attrs, self.window(step.node.operands[0])
         shape, step.viewed = attrs["shape"], source
         if step.node.op == "tile.View":
@@ -305,7 +305,7 @@ class _Scope:
             valid, strides, start = attrs["valid"] or _reshaped_valid(source, shape), row_major(shape), source.first
         return Window(source.raw, source.dtype, (0,) * len(shape), shape, valid, shape, strides, start)
 
-    def _update(self, step: Step) -> None:
+    def _update(self, step: Instruction) -> None:
         node = step.node
         step.target = version = self.window(node.operands[0])
         if node.op in tile.WRITES:
@@ -320,7 +320,7 @@ class _Scope:
         self._renew(node, node.operands[0], node.output, version)
 
 
-def _cut(step: Step, parent: Window, offset: Indices, shape: tuple[int, ...], valid: Any) -> Window:
+def _cut(step: Instruction, parent: Window, offset: Indices, shape: tuple[int, ...], valid: Any) -> Window:
     require(
         len(offset) == len(shape) == len(parent.shape),
         f"it takes a window {dims.spell(shape)} at {dims.spell(offset)} of a tensor of rank {len(parent.shape)}",

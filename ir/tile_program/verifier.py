@@ -19,7 +19,7 @@ from npulab.ir.core.limits import check_tensor_bytes
 from npulab.ir.ops.rules import require
 from npulab.ir.tile_program import ops as tile
 from npulab.ir.tile_program.iterations import MAX_ITERATIONS, Iterations, Space
-from npulab.ir.tile_program.program import Loop, Program, Raw, Step, Target, Window, read_program
+from npulab.ir.tile_program.program import Instruction, Loop, Program, Raw, Target, Window, read_program
 from npulab.support.errors import LimitError, ShapeError
 
 _CUBE_MEMORIES = ("l1", "l0a", "l0b", "l0c")
@@ -38,8 +38,8 @@ def verified_program(body: Graph, chip: Any) -> tuple[Program, Target]:
 
 def _verify(program: Program, target: Target) -> None:
     space = Space()
-    writes: dict[Raw, list[Step]] = defaultdict(list)
-    readers: dict[Raw, list[tuple[Step, Window]]] = defaultdict(list)
+    writes: dict[Raw, list[Instruction]] = defaultdict(list)
+    readers: dict[Raw, list[tuple[Instruction, Window]]] = defaultdict(list)
     for step in program.walk():
         try:
             _verify_memories(step, target)
@@ -72,7 +72,7 @@ def _verify(program: Program, target: Target) -> None:
         require(window.raw in made and is_whole, f"its output is not all of a tensor that it makes, but from {name!r}")
 
 
-def _verify_memories(step: Step, target: Target) -> None:
+def _verify_memories(step: Instruction, target: Target) -> None:
     op, windows = step.node.op, step.windows
     for window in windows:
         require(window.memory == "gm" or window.memory in target.buffers, f"{target.name} has no {window.memory}")
@@ -98,24 +98,28 @@ def _verify_memories(step: Step, target: Target) -> None:
         require(window.memory == memory, f"it needs {window.raw.name!r} in {memory}, not in {window.memory}")
 
 
-def _spread(step: Step) -> list[Loop]:
+def _spread(step: Instruction) -> list[Loop]:
     """The loops round a step that are dealt to several cores."""
     return [loop for loop in (step.loop.nest if step.loop else ()) if loop.node.attrs["cores"] > 1]
 
 
-def _verify_races(raw: Raw, writers: Sequence[Step], readers: Sequence[tuple[Step, Window]], space: Space) -> None:
+def _verify_races(
+    raw: Raw, writers: Sequence[Instruction], readers: Sequence[tuple[Instruction, Window]], space: Space
+) -> None:
     """Cores wait for one another only where their loop ends, so within it none may read what another writes.
 
     Nor may two write one element, unless both do so by the same atomic op, whose order is free.
     """
 
-    def accesses(step: Step, window: Window, loop: Loop) -> Iterator[tuple[int, int, Array]]:
+    def accesses(step: Instruction, window: Window, loop: Loop) -> Iterator[tuple[int, int, Array]]:
         at = space(step.loop)
         cores = at.indices[loop.node.attrs["index"]] % loop.node.attrs["cores"]
         for row, (first, valid) in enumerate(zip(at(window.first), at.table(window.valid))):
             yield row, cores[row], first + np.tensordot(window.strides, np.indices(valid), 1).astype(np.int64)
 
-    def require_apart(loop: Loop, writes: Sequence[Step], others: Sequence[tuple[Step, Window]], verb: str) -> None:
+    def require_apart(
+        loop: Loop, writes: Sequence[Instruction], others: Sequence[tuple[Instruction, Window]], verb: str
+    ) -> None:
         if not others:
             return
         owners = np.full(raw.value.type.size, -1, np.int16)  # -2 is several cores
@@ -140,7 +144,7 @@ def _verify_races(raw: Raw, writers: Sequence[Step], readers: Sequence[tuple[Ste
             require_apart(loop, [step for step in atomics if atomics[step] == kind], unlike, "updates")
 
 
-def _verify_cores(step: Step, target: Target) -> None:
+def _verify_cores(step: Instruction, target: Target) -> None:
     spread = _spread(step)
     require(len(spread) < 2, "two loops round it are both spread over cores")
     cores = step.core + (step.loop.cores if step.loop else 1)
@@ -152,7 +156,7 @@ def _verify_cores(step: Step, target: Target) -> None:
         require(is_own, f"{raw.name!r} is in the {raw.memory} of another core")
 
 
-def _verify_place(step: Step, target: Target) -> None:
+def _verify_place(step: Instruction, target: Target) -> None:
     raw = step.creates
     if raw is None:
         return
@@ -172,7 +176,7 @@ def _first(faults: Any) -> int | None:
     return int(rows[0]) if rows.size else None
 
 
-def _verify_bounds(step: Step, at: Iterations) -> None:
+def _verify_bounds(step: Instruction, at: Iterations) -> None:
     for window in step.windows:
         valid = at.table(window.valid)
         if (row := _first((valid < 0) | (valid > window.shape))) is not None:
@@ -198,7 +202,7 @@ def _verify_bounds(step: Step, at: Iterations) -> None:
             )
 
 
-def _verify_extents(step: Step, at: Iterations) -> None:
+def _verify_extents(step: Instruction, at: Iterations) -> None:
     a, b, result = (at.table(window.valid) for window in (*step.windows[:2], step.windows[-1]))
     product = np.minimum(np.hstack([a[:, :-1], b[:, -1:]]), np.hstack([b[:, :-2], a[:, -2:-1], b[:, -1:]]))
     if (row := _first((a[:, -1] != b[:, -2]) | (product < result).any(axis=1))) is not None:
@@ -208,7 +212,7 @@ def _verify_extents(step: Step, at: Iterations) -> None:
         )
 
 
-def _verify_in_place(step: Step, at: Iterations) -> None:
+def _verify_in_place(step: Instruction, at: Iterations) -> None:
     source, result = step.windows
     is_there = (source.raw, source.strides) == (result.raw, result.strides)
     require(
@@ -218,13 +222,13 @@ def _verify_in_place(step: Step, at: Iterations) -> None:
     )
 
 
-def _verify_assembly(maker: Step, pieces: Sequence[Step], space: Space, must_fill: bool) -> None:
+def _verify_assembly(maker: Instruction, pieces: Sequence[Instruction], space: Space, must_fill: bool) -> None:
     """No element is written twice, and, where the tensor starts empty, no valid one is left out."""
     if not pieces and not must_fill:
         return
     whole, at = maker.windows[-1], space(maker.loop)
 
-    def boxes(step: Step) -> tuple[Array, Array]:
+    def boxes(step: Instruction) -> tuple[Array, Array]:
         # A tensor made in a loop is a new one each time, so the iteration counts as one more axis.
         window, rows = step.windows[-1], space.rows_in(maker.loop, step.loop)[:, None]
         start, valid = space(step.loop).table(window.offset), space(step.loop).table(window.valid)

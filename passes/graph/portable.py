@@ -35,7 +35,7 @@ def is_portable(node: Node, results: Sequence[Array]) -> bool:
         return _writes_each_place_once(node, operands)
     if _only_copies(node):
         return True
-    if node.subgraphs:  # nothing is known of the values in there
+    if node.subgraphs or _is_left_open(node, operands):  # nothing is known of the values in a body
         return False
     floats = [array for array in (*operands, *results) if array.dtype in dtypes.REALS]
     if any(np.isnan(array).any() or _is_subnormal(array, array.dtype).any() for array in floats):
@@ -49,6 +49,15 @@ def is_portable(node: Node, results: Sequence[Array]) -> bool:
         if run_node(node, sizes, wide=True)[0].max(initial=0) > _CANCELLED * np.abs(wide[0]).max(initial=0):
             return False
     return all(_is_near(node, found, true) for found, true in zip(results, wide) if found.dtype in dtypes.REALS)
+
+
+def _is_left_open(node: Node, operands: Sequence[Array]) -> bool:
+    """Cases that ONNX does not settle, or in which a common runtime departs from it."""
+    if node.op in ("Max", "Min", "ReduceMax", "ReduceMin", "Where", *_SUMS):
+        return any((np.signbit(array) & (array == 0)).any() for array in operands if array.dtype in dtypes.REALS)
+    crops = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    pads_itself = node.op == "ConvTranspose" and node.attrs["auto_pad"].startswith("SAME")
+    return crops or pads_itself or has_trait(node, Trait.POOLING) or node.attrs.get("sorted") == 0
 
 
 def _only_copies(node: Node) -> bool:

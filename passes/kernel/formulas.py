@@ -12,9 +12,9 @@ from npulab.ir.loop_nest.nest import ELEMENTWISE, dense_strides
 from npulab.ir.ops.movement import slice_of
 from npulab.ir.ops.reduce import reduced_axes
 from npulab.ir.ops.rules import int_list
-from npulab.passes.kernel.sketch import NoSharedLoops, Sketch, Term
+from npulab.passes.kernel.sketch import NoSharedLoops, Sketch, SketchTensor
 
-Formula: TypeAlias = Callable[[Sketch, Node], Term | Sequence[Term]]
+Formula: TypeAlias = Callable[[Sketch, Node], SketchTensor | Sequence[SketchTensor]]
 FORMULAS: dict[str, Formula] = {}
 _KERNEL_NAMES = {op: name.removeprefix("kernel.") for name, op in ELEMENTWISE.items() if name != "kernel.MaskedFill"}
 
@@ -32,13 +32,13 @@ def sketch_of(nodes: Sequence[Node]) -> Sketch:
     for node in nodes:
         sketch.prefix = node.name
         results = FORMULAS[node.op](sketch, node)
-        for value, term in zip(node.outputs, [results] if isinstance(results, Term) else results):
+        for value, term in zip(node.outputs, [results] if isinstance(results, SketchTensor) else results):
             sketch.terms[value.name] = sketch.cast(term, value.dtype).reshaped(value.type.static_shape)
             sketch.made.add(value.name)
     return sketch
 
 
-def _computed(s: Sketch, node: Node) -> list[Term]:
+def _computed(s: Sketch, node: Node) -> list[SketchTensor]:
     """The operands as the tensor op computes with them, so that a formula of many steps still rounds only once."""
     return [s.computed(s.read(value)) for value in node.operands]
 
@@ -51,17 +51,17 @@ def _known(node: Node, index: int) -> tuple[int, ...]:
 
 
 @formula(*_KERNEL_NAMES)
-def elementwise(s: Sketch, node: Node) -> Term:
+def elementwise(s: Sketch, node: Node) -> SketchTensor:
     return s.op(_KERNEL_NAMES[node.op], *map(s.read, node.operands), result=node.output.dtype, **node.attrs)
 
 
 @formula("Max", "Min")
-def extreme(s: Sketch, node: Node) -> Term:
+def extreme(s: Sketch, node: Node) -> SketchTensor:
     return reduce(lambda a, b: s.op(_KERNEL_NAMES[node.op], a, b), map(s.read, node.operands))
 
 
 @formula("Sum", "Mean")
-def total(s: Sketch, node: Node) -> Term:
+def total(s: Sketch, node: Node) -> SketchTensor:
     if node.op == "Mean" and node.output.dtype not in dtypes.FLOATS:
         raise NoSharedLoops
     result = reduce(lambda a, b: s.op("Add", a, b), _computed(s, node))
@@ -69,7 +69,7 @@ def total(s: Sketch, node: Node) -> Term:
 
 
 @formula("Clip")
-def clip(s: Sketch, node: Node) -> Term:
+def clip(s: Sketch, node: Node) -> SketchTensor:
     x = s.read(node.operands[0])
     for op, bound in zip(("Maximum", "Minimum"), node.inputs[1:]):
         x = x if bound is None else s.op(op, x, s.read(bound).reshaped(()))
@@ -77,23 +77,23 @@ def clip(s: Sketch, node: Node) -> Term:
 
 
 @formula(*(name for name, op in OPS.items() if Trait.VIEW in op.traits and op.level == "graph"))
-def view(s: Sketch, node: Node) -> Term:
+def view(s: Sketch, node: Node) -> SketchTensor:
     return s.read(node.operands[0])
 
 
 @formula("Transpose")
-def transpose(s: Sketch, node: Node) -> Term:
+def transpose(s: Sketch, node: Node) -> SketchTensor:
     x = s.read(node.operands[0])
     return x.transposed(range(x.rank)[::-1] if node.attrs["perm"] is None else node.attrs["perm"])
 
 
 @formula("Expand", "BroadcastTo")
-def expand(s: Sketch, node: Node) -> Term:
+def expand(s: Sketch, node: Node) -> SketchTensor:
     return s.expand(s.read(node.operands[0]), node.output.type.static_shape)
 
 
 @formula("Slice")
-def slice_(s: Sketch, node: Node) -> Term:
+def slice_(s: Sketch, node: Node) -> SketchTensor:
     """A Load of a window. Only a tensor in global memory has one."""
     x = node.operands[0]
     if x.name in s.made:
@@ -116,7 +116,7 @@ def _reduced_axes(node: Node) -> Sequence[int]:
 
 
 @formula("ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin", "GlobalAveragePool", "GlobalMaxPool")
-def reduction(s: Sketch, node: Node) -> Term:
+def reduction(s: Sketch, node: Node) -> SketchTensor:
     op = {"GlobalAveragePool": "Mean", "GlobalMaxPool": "Max"}.get(node.op, node.op.removeprefix("Reduce"))
     x = s.read(node.operands[0])
     if x.dtype == dtypes.BOOL:
@@ -127,7 +127,7 @@ def reduction(s: Sketch, node: Node) -> Term:
 
 
 @formula("ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum")
-def sum_of(s: Sketch, node: Node) -> Term:
+def sum_of(s: Sketch, node: Node) -> SketchTensor:
     x = s.computed(s.read(node.operands[0]))
     if x.dtype not in dtypes.FLOATS:
         raise NoSharedLoops
@@ -138,7 +138,7 @@ def sum_of(s: Sketch, node: Node) -> Term:
 
 
 @formula("Softmax", "LogSoftmax")
-def softmax(s: Sketch, node: Node) -> Term:
+def softmax(s: Sketch, node: Node) -> SketchTensor:
     (x,), axes = _computed(s, node), [node.attrs["axis"]]
     shifted = s.op("Sub", x, s.reduce("Max", x, axes))
     powers = s.op("Exp", shifted)
@@ -146,11 +146,13 @@ def softmax(s: Sketch, node: Node) -> Term:
     return s.op("Div", powers, sums) if node.op == "Softmax" else s.op("Sub", shifted, s.op("Ln", sums))
 
 
-def _root_mean_square(s: Sketch, x: Term, first_axis: int, epsilon: float) -> Term:
+def _root_mean_square(s: Sketch, x: SketchTensor, first_axis: int, epsilon: float) -> SketchTensor:
     return s.op("Sqrt", s.op("Add", s.reduce("Mean", s.op("Mul", x, x), range(first_axis % x.rank, x.rank)), epsilon))
 
 
-def _standardized(s: Sketch, x: Term, first_axis: int, epsilon: float) -> tuple[Term, Term, Term]:
+def _standardized(
+    s: Sketch, x: SketchTensor, first_axis: int, epsilon: float
+) -> tuple[SketchTensor, SketchTensor, SketchTensor]:
     mean = s.reduce("Mean", x, range(first_axis % x.rank, x.rank))
     centred = s.op("Sub", x, mean)
     deviation = _root_mean_square(s, centred, first_axis, epsilon)
@@ -158,7 +160,7 @@ def _standardized(s: Sketch, x: Term, first_axis: int, epsilon: float) -> tuple[
 
 
 @formula("LayerNormalization")
-def layer_norm(s: Sketch, node: Node) -> list[Term]:
+def layer_norm(s: Sketch, node: Node) -> list[SketchTensor]:
     x, *parameters = _computed(s, node)
     result, mean, deviation = _standardized(s, x, node.attrs["axis"], node.attrs["epsilon"])
     for op, parameter in zip(("Mul", "Add"), parameters):
@@ -167,14 +169,14 @@ def layer_norm(s: Sketch, node: Node) -> list[Term]:
 
 
 @formula("RMSNormalization")
-def rms_norm(s: Sketch, node: Node) -> Term:
+def rms_norm(s: Sketch, node: Node) -> SketchTensor:
     x, scale = _computed(s, node)
     if x.dtype != scale.dtype:
         raise NoSharedLoops
     return s.op("Mul", s.op("Div", x, _root_mean_square(s, x, node.attrs["axis"], node.attrs["epsilon"])), scale)
 
 
-def _with_channel_parameters(s: Sketch, node: Node) -> list[Term]:
+def _with_channel_parameters(s: Sketch, node: Node) -> list[SketchTensor]:
     x, *parameters = _computed(s, node)
     if x.rank < 2 or any(parameter.dtype != x.dtype for parameter in parameters):
         raise NoSharedLoops
@@ -183,7 +185,7 @@ def _with_channel_parameters(s: Sketch, node: Node) -> list[Term]:
 
 
 @formula("BatchNormalization")
-def batch_norm(s: Sketch, node: Node) -> Term:
+def batch_norm(s: Sketch, node: Node) -> SketchTensor:
     if node.attrs["training_mode"]:
         raise NoSharedLoops
     x, scale, bias, mean, variance = _with_channel_parameters(s, node)
@@ -192,7 +194,7 @@ def batch_norm(s: Sketch, node: Node) -> Term:
 
 
 @formula("InstanceNormalization", "GroupNormalization")
-def group_norm(s: Sketch, node: Node) -> Term:
+def group_norm(s: Sketch, node: Node) -> SketchTensor:
     x, scale, bias = _with_channel_parameters(s, node)
     whole = node.output.type
     batch, groups = whole.static_shape[0], node.attrs.get("num_groups", whole.static_shape[1])

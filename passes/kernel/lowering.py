@@ -11,7 +11,7 @@ from npulab.ir.core.limits import MAX_RANK
 from npulab.ir.loop_nest.builder import KernelBuilder
 from npulab.ir.loop_nest.nest import BROADCAST, FUSED, LOAD, REDUCTIONS, SCALAR, STORE, View, dense_strides
 from npulab.passes.kernel.formulas import sketch_of
-from npulab.passes.kernel.sketch import Loop, NoSharedLoops, Sketch, Step, current
+from npulab.passes.kernel.sketch import Loop, NoSharedLoops, Sketch, SketchNode, current
 
 
 def _plain(nodes: Sequence[Node]) -> list[Node]:
@@ -34,12 +34,12 @@ def narrow_values(nodes: Sequence[Node]) -> set[str]:
     return {name for name in sketch.made if kept.difference(current(sketch.terms[name].loops))}
 
 
-def _reduced(steps: Sequence[Step]) -> set[frozenset[Loop]]:
+def _reduced(steps: Sequence[SketchNode]) -> set[frozenset[Loop]]:
     reductions = [step for step in steps if step.op in REDUCTIONS]
     return {frozenset(current(step.inputs[0].loops)).difference(current(step.loops)) for step in reductions}
 
 
-def _loop_order(steps: Sequence[Step], preferred: Iterable[Sequence[Loop]] = ()) -> list[Loop]:
+def _loop_order(steps: Sequence[SketchNode], preferred: Iterable[Sequence[Loop]] = ()) -> list[Loop]:
     """All the loops, with the reduced ones innermost."""
     spans = {step: current(step.loops) for step in steps}
     everything = {loop for loops in spans.values() for loop in loops}
@@ -60,7 +60,9 @@ def _strides(loops: Sequence[Loop], strides: Sequence[int]) -> dict[Loop, int]:
     return found
 
 
-def _merged(order: Sequence[Loop], steps: Sequence[Step], walks: Sequence[Mapping[Loop, int]]) -> list[list[Loop]]:
+def _merged(
+    order: Sequence[Loop], steps: Sequence[SketchNode], walks: Sequence[Mapping[Loop, int]]
+) -> list[list[Loop]]:
     """Neighbouring loops become one axis where no tensor can tell them apart."""
     spans = [set(current(step.loops)) for step in steps]
 
@@ -78,7 +80,7 @@ def _merged(order: Sequence[Loop], steps: Sequence[Step], walks: Sequence[Mappin
     return axes
 
 
-def _live_steps(sketch: Sketch, outputs: Sequence[Value]) -> list[Step]:
+def _live_steps(sketch: Sketch, outputs: Sequence[Value]) -> list[SketchNode]:
     live = {sketch.terms[value.name].step for value in outputs}
     for step in reversed(sketch.steps):
         live.update(step.inputs if step in live else ())
@@ -106,7 +108,7 @@ def fused_node(nodes: Sequence[Node], outputs: Sequence[Value]) -> Node:
     data = {name: k.data(name, value.dtype, value.type.static_shape) for name, value in sources.items()}
     # The step that finishes a tensor node takes its name, so that reports speak of the user's model.
     names = {sketch.terms[node.output.name].step: node.name for node in reversed(nodes)}
-    made: dict[Step, Value] = {}
+    made: dict[SketchNode, Value] = {}
     for step in steps:
         name, inputs = names.get(step, step.name), [made[each] for each in step.inputs]
         if step.source:

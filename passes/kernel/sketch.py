@@ -69,12 +69,12 @@ def _unite(first: Loops, second: Loops) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class SketchNode:
     """A kernel node to be, which varies along `loops`."""
 
     op: str
     name: str
-    inputs: tuple[Step, ...]
+    inputs: tuple[SketchNode, ...]
     loops: Loops
     attrs: Mapping[str, Any] = field(default_factory=dict)
     # For a Load: the global tensor, and the stride of each loop.
@@ -83,10 +83,10 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Term:
+class SketchTensor:
     """A step's result, seen as a tensor of some shape."""
 
-    step: Step
+    step: SketchNode
     dims: tuple[Loops, ...]
     dtype: DType
 
@@ -98,7 +98,7 @@ class Term:
     def loops(self) -> Loops:
         return tuple(loop for dim in self.dims for loop in dim)
 
-    def reshaped(self, shape: Sequence[int]) -> Term:
+    def reshaped(self, shape: Sequence[int]) -> SketchTensor:
         loops, dims = current(self.loops), []
         for size in shape:
             dim: list[Loop] = []
@@ -108,7 +108,7 @@ class Term:
             dims.append(tuple(dim))
         return replace(self, dims=tuple(dims))
 
-    def transposed(self, order: Sequence[int]) -> Term:
+    def transposed(self, order: Sequence[int]) -> SketchTensor:
         return replace(self, dims=tuple(self.dims[axis] for axis in order))
 
 
@@ -116,12 +116,12 @@ class Sketch:
     """The steps of one kernel, in order."""
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []
-        self.terms: dict[str, Term] = {}
+        self.steps: list[SketchNode] = []
+        self.terms: dict[str, SketchTensor] = {}
         self.made: set[str] = set()  # the tensors that come about inside the kernel
         self.prefix = ""  # the name of the tensor node that is being sketched
 
-    def read(self, value: Value) -> Term:
+    def read(self, value: Value) -> SketchTensor:
         """A tensor's term. One from outside the kernel is loaded, or becomes a Scalar."""
         if value.name not in self.terms:
             shape = value.type.static_shape
@@ -131,19 +131,19 @@ class Sketch:
                 self.terms[value.name] = self.load(value, shape, dense_strides(shape), 0)
         return self.terms[value.name]
 
-    def load(self, value: Value, shape: Sequence[int], strides: Sequence[int], offset: int) -> Term:
+    def load(self, value: Value, shape: Sequence[int], strides: Sequence[int], offset: int) -> SketchTensor:
         dims = tuple(map(_fresh, shape))
         loops, strides = sum(dims, ()), tuple(stride for stride, dim in zip(strides, dims) if dim)
-        self.steps.append(Step(LOAD, f"{value.name}/load", (), loops, {"offset": offset}, value, strides))
-        return Term(self.steps[-1], dims, value.dtype)
+        self.steps.append(SketchNode(LOAD, f"{value.name}/load", (), loops, {"offset": offset}, value, strides))
+        return SketchTensor(self.steps[-1], dims, value.dtype)
 
-    def scalar(self, number: Any, dtype: DType) -> Term:
+    def scalar(self, number: Any, dtype: DType) -> SketchTensor:
         return self._add(SCALAR, (), (), dtype, {"value": np.asarray(number), "dtype": dtype})
 
-    def op(self, op: str, *inputs: Term | float, result: DType | None = None, **attrs: Any) -> Term:
+    def op(self, op: str, *inputs: SketchTensor | float, result: DType | None = None, **attrs: Any) -> SketchTensor:
         """An elementwise kernel op, on operands that broadcast as in NumPy. It keeps the first one's dtype."""
-        dtype = next(each.dtype for each in inputs if isinstance(each, Term))
-        terms = [each if isinstance(each, Term) else self.scalar(each, dtype) for each in inputs]
+        dtype = next(each.dtype for each in inputs if isinstance(each, SketchTensor))
+        terms = [each if isinstance(each, SketchTensor) else self.scalar(each, dtype) for each in inputs]
         dims: list[Loops] = [()] * max(term.rank for term in terms)
         for term in terms:
             for axis, dim in enumerate(term.dims, len(dims) - term.rank):
@@ -152,25 +152,27 @@ class Sketch:
                 dims[axis] = dims[axis] or dim
         return self._add(f"kernel.{op}", terms, dims, dtype if result is None else result, attrs)
 
-    def cast(self, x: Term, dtype: DType) -> Term:
+    def cast(self, x: SketchTensor, dtype: DType) -> SketchTensor:
         return x if x.dtype == dtype else self.op("Cast", x, result=dtype, to=dtype)
 
-    def computed(self, x: Term) -> Term:
+    def computed(self, x: SketchTensor) -> SketchTensor:
         """In the dtype that a tensor op computes in: float32 for the narrower floats."""
         return self.cast(x, dtypes.FLOAT32) if x.dtype in dtypes.FLOATS and x.dtype.itemsize < 4 else x
 
-    def reduce(self, op: str, x: Term, axes: Iterable[int]) -> Term:
+    def reduce(self, op: str, x: SketchTensor, axes: Iterable[int]) -> SketchTensor:
         chosen = {axis % x.rank for axis in axes}
         if not any(x.dims[axis] for axis in chosen):
             return x
         return self._add(f"kernel.{op}", [x], [() if at in chosen else dim for at, dim in enumerate(x.dims)], x.dtype)
 
-    def expand(self, x: Term, shape: Sequence[int]) -> Term:
+    def expand(self, x: SketchTensor, shape: Sequence[int]) -> SketchTensor:
         dims = ((),) * (len(shape) - x.rank) + x.dims
         grown = tuple(dim or _fresh(size) for dim, size in zip(dims, shape))
         return replace(x, dims=dims) if grown == dims else self._add(BROADCAST, [x], grown, x.dtype)
 
-    def _add(self, op: str, inputs: Sequence[Term], dims: Sequence[Loops], dtype: DType, attrs: Any = None) -> Term:
+    def _add(
+        self, op: str, inputs: Sequence[SketchTensor], dims: Sequence[Loops], dtype: DType, attrs: Any = None
+    ) -> SketchTensor:
         name = f"{self.prefix}/{op.removeprefix('kernel.').lower()}"
-        self.steps.append(Step(op, name, tuple(term.step for term in inputs), sum(dims, ()), attrs or {}))
-        return Term(self.steps[-1], tuple(dims), dtype)
+        self.steps.append(SketchNode(op, name, tuple(term.step for term in inputs), sum(dims, ()), attrs or {}))
+        return SketchTensor(self.steps[-1], tuple(dims), dtype)

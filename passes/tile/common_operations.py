@@ -10,7 +10,7 @@ from npulab.hw_model import FitError
 from npulab.ir import Graph, Node, Value, dims
 from npulab.ir.core.graph import fingerprint
 from npulab.ir.tile_program import ops as tile
-from npulab.ir.tile_program.program import Loop, Raw, Step, Window, read_program, walk
+from npulab.ir.tile_program.program import Instruction, Loop, Raw, Window, read_program, walk
 from npulab.passes.base import Context, Pass
 from npulab.passes.tile.placement import place, unplaced
 from npulab.support.errors import GraphError
@@ -77,7 +77,7 @@ class CommonOperationEliminate(Pass):
         """What two tensors must share to be one: all their producers, and their own type, valid shape and memory."""
         return frozenset(Counter(producers).items()), tensor.dtype, tensor.shape, tensor.valid, tensor.memory
 
-    def is_kept(self, producers: Sequence[Step], readers: Sequence[Step]) -> bool:
+    def is_kept(self, producers: Sequence[Instruction], readers: Sequence[Instruction]) -> bool:
         """Whether a tensor takes part in no merge. Nor does a View ever, which has no storage to save."""
         if not readers or any(step.node.marks.get(tile.DONT_TOUCH) for step in producers):
             return True
@@ -87,7 +87,9 @@ class CommonOperationEliminate(Pass):
         return any(step.node.op == "tile.Assemble" and step.path is None for step in readers)
 
 
-def _eliminated(rules: CommonOperationEliminate, graph: Graph, steps: Sequence[Step | Loop], reach: int) -> Graph:
+def _eliminated(
+    rules: CommonOperationEliminate, graph: Graph, steps: Sequence[Instruction | Loop], reach: int
+) -> Graph:
     """The graph less each tensor that equals one made at most `reach` ops before. Loop bodies are done on their own."""
     moved = dict(_Finder(rules, graph, steps).merges(reach))
     bodies = {
@@ -117,10 +119,10 @@ def _is_guest(value: Value) -> bool:
 class _Finder:
     """Walks one graph in order. A tensor is a raw tensor with all that writes it, and is judged once it is complete."""
 
-    def __init__(self, rules: CommonOperationEliminate, graph: Graph, steps: Sequence[Step | Loop]) -> None:
+    def __init__(self, rules: CommonOperationEliminate, graph: Graph, steps: Sequence[Instruction | Loop]) -> None:
         self.rules, self.graph, self.steps = rules, graph, steps
-        self.producers: dict[Raw, list[Step]] = defaultdict(list)
-        self.readers: dict[Raw, list[Step]] = defaultdict(list)
+        self.producers: dict[Raw, list[Instruction]] = defaultdict(list)
+        self.readers: dict[Raw, list[Instruction]] = defaultdict(list)
         self.units: dict[Hashable, set[bool]] = defaultdict(set)  # for each subgraph: cube ops, vector ops or both
         for step in walk(steps):
             if step.node.op not in tile.ALIASES:
@@ -135,7 +137,7 @@ class _Finder:
     def merges(self, reach: int) -> Iterator[tuple[str, Value]]:
         """The name of each tensor that can go, with the value that takes its place."""
         seen: dict[Hashable, tuple[int, Raw, Value]] = {}
-        keys: dict[Step, Hashable] = {}
+        keys: dict[Instruction, Hashable] = {}
         for time, step in enumerate(self.steps):
             if isinstance(step, Loop):
                 writers = (inner for inner in walk(step.steps) if inner.node.op not in tile.ALIASES)
@@ -157,7 +159,7 @@ class _Finder:
             else:
                 seen[key] = time, raw, step.node.output
 
-    def _may_merge(self, raw: Raw, keys: Mapping[Step, Hashable]) -> bool:
+    def _may_merge(self, raw: Raw, keys: Mapping[Instruction, Hashable]) -> bool:
         graph, producers = self.graph, self.producers[raw]
         if producers[0].creates is not raw or any(step not in keys for step in producers):
             return False  # it comes from outside, or a loop writes it
@@ -180,7 +182,7 @@ class _Finder:
         inside, stays_inside = (all(_subgraph(step) == home for step in self.readers[raw]) for raw in (kept, removed))
         return len(self.units[home]) > 1 and inside and not stays_inside
 
-    def _producer_key(self, step: Step) -> Hashable:
+    def _producer_key(self, step: Instruction) -> Hashable:
         node = step.node
         inputs = tuple(
             self._window_key(each) if isinstance(each, Window) else fingerprint(each) for each in step.sources
@@ -193,5 +195,5 @@ class _Finder:
         return raw, self._writes[raw], window.dtype, window.shape, window.valid, window.first, window.strides
 
 
-def _subgraph(step: Step) -> Hashable:
+def _subgraph(step: Instruction) -> Hashable:
     return step.node.marks.get(tile.SUBGRAPH)
