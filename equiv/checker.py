@@ -28,7 +28,7 @@ from npulab.equiv.terms import Arrays, Side, Terms
 from npulab.equiv.verdict import LARGE_ACCURACY_LOSS, Difference, Location, Verdict
 from npulab.interp import running
 from npulab.interp.memory.machine import MemoryFault, check_plan, needs_memory_mode, run_memory
-from npulab.interp.step.nodes import require_kernels
+from npulab.interp.step.nodes import require_runnable
 from npulab.ir import Array, Graph, Node, Shapes, Trait, has_trait, verify
 from npulab.ir.analysis.weights import require_weights
 from npulab.ir.build.inlining import inlined
@@ -72,7 +72,7 @@ def check(
 def ordinary_inputs(graph: Graph, shapes: Shapes | None, seed: int) -> dict[str, Array]:
     """Random inputs that the graph accepts: indices in range, masks with holes."""
     verify(graph)
-    require_kernels(graph)
+    require_runnable(graph)
     with running():
         side = Side(graph, Terms())
         stock = Stock(side, Pair(side.outputs, side.outputs), Settings(shapes, seed=seed), ValueCache())
@@ -151,7 +151,7 @@ class Checker:
     def _side(self, graph: Graph, names_from: Graph, spell: Spelling = _as_it_is) -> Side:
         whole = opened(graph, names_from)
         if self._last is None or self._last[0] != (whole, spell):
-            require_kernels(whole)
+            require_runnable(whole)
             self._last = (whole, spell), Side(spell(whole), self._terms)
         return self._last[1]
 

@@ -16,7 +16,7 @@ from npulab.fuzz.onnx_function import OnnxFunction, onnx_pass
 from npulab.fuzz.shrinking import shrink
 from npulab.fuzz.trial import Trial
 from npulab.hw_model import ChipLike, load_chip
-from npulab.interp.step.nodes import require_kernels
+from npulab.interp.step.nodes import require_runnable
 from npulab.ir import LEVELS, Graph, Shapes, bind_symbols, verify
 from npulab.passes.pipeline import PassLike, load_object, resolve
 from npulab.support.errors import InputError, OutputError
@@ -89,7 +89,7 @@ def _models(models: Iterable[Graph] | Graph, shapes: Shapes) -> list[Graph]:
     graphs = list(models) if isinstance(models, Iterable) and not isinstance(models, str) else [models]
     for graph in graphs:
         verify(graph)
-        require_kernels(graph)
+        require_runnable(graph)
         bind_symbols(graph, {value.name: shapes[value.name] for value in graph.inputs if value.name in shapes})
     if unknown := shapes.keys() - {value.name for graph in graphs for value in graph.inputs}:
         raise InputError(f"a shape is given for {min(unknown)!r}, but no model to mutate has such an input")

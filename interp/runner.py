@@ -10,7 +10,7 @@ import numpy as np
 from npulab.interp.backend.feeds import read_feeds
 from npulab.interp.jit.staging import run_jit
 from npulab.interp.memory.machine import run_memory
-from npulab.interp.step.nodes import require_kernels, run_steps
+from npulab.interp.step.nodes import require_runnable, run_steps
 from npulab.ir import Array, Graph, verify
 from npulab.support.errors import InputError
 
@@ -38,7 +38,7 @@ def run(
         raise InputError("only step mode can keep inner values")
     if unknown := [name for name in keep if name not in graph.values]:
         raise InputError(f"the graph has no value named {unknown[0]!r}")
-    require_kernels(graph)
+    require_runnable(graph)
     feeds = read_feeds(graph, {} if inputs is None else inputs)
     if mode == "memory":
         results = run_memory(graph, feeds, wide=wide, strict=strict)

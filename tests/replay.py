@@ -5,25 +5,41 @@ import re
 import numpy as np
 import onnx.parser
 import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 import npulab
 
+REJECTIONS = state.Fail, state.InvalidArgument, state.RuntimeException
 
-def oracle(proto, feeds):
+
+def _session(proto):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
-    return session.run(None, {value.name: np.asarray(feeds[value.name]) for value in session.get_inputs()})
+    return onnxruntime.InferenceSession(proto.SerializeToString(), options)
+
+
+def _run(session, feeds):
+    optional = [value.name for value in session.get_overridable_initializers() if value.name in feeds]
+    return session.run(
+        None, {name: np.asarray(feeds[name]) for name in [v.name for v in session.get_inputs()] + optional}
+    )
+
+
+def oracle(proto, feeds):
+    return _run(_session(proto), feeds)
 
 
 def replays(before, after, feeds):
-    """Whether onnxruntime runs the first model, and the second fails or is over 16 rounding units away."""
-    expected = oracle(before, feeds)
+    """Whether onnxruntime runs the first model, and the second rejects the inputs or is over 16 rounding units away.
+
+    A model that does not load confirms nothing, so that raises.
+    """
+    expected, second = oracle(before, feeds), _session(after)
     try:
-        actual = oracle(after, feeds)
-    except Exception:
+        actual = _run(second, feeds)
+    except REJECTIONS:
         return True
     return len(expected) != len(actual) or not all(map(_agree, expected, actual))
 

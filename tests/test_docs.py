@@ -19,6 +19,15 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         exec(compile(example, str(page), "exec"), names)
 
 
+def test_the_readme_shows_what_its_examples_print(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shown = re.findall(r"^```python\n(.*?)^```\n\n```text\n(.*?)^```", PAGES[0].read_text(), re.MULTILINE | re.DOTALL)
+    assert shown
+    for example, printed in shown:
+        exec(example, {"__name__": "__main__"})
+        assert capsys.readouterr().out == printed
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     targets = re.findall(r"]\((?!https?:)([^)#]+)", page.read_text())

@@ -63,7 +63,7 @@ def from_onnx(model: ModelProto, path: Path | None = None, weights: bool = True)
         if not reader.missing:
             raise
     if reader.missing:
-        raise UnsupportedError(map(printable, reader.missing))
+        raise UnsupportedError(map(printable, reader.missing | reader.opaque))
     return replace(graph, marks={**graph.marks, OPSET: opsets.get("", OLDEST), ONNX: read_header(model, graph)})
 
 
@@ -90,6 +90,7 @@ class Reader:
         self.keeps_defaults = model.ir_version >= 4
         self.functions = functions.local_functions(model)
         self.missing: set[str] = set()
+        self.opaque: set[str] = set()  # these load, but whoever is refused a model wants to know of them too
         self._surveyed: set[functions.Key] = set()
         self._count = 0
         # The names in the file of the values whose dtypes rest on a guess about an opaque node.
@@ -245,6 +246,7 @@ class Reader:
         attrs = foreign.read_attributes(attributes, partial(tensors.read_tensor, model_path=self.path))
         if op in OPS:  # the user has given it a meaning
             return list(body.add(op, draft.inputs, attrs, name=draft.name, outputs=draft.outputs).outputs)
+        self.opaque.add(f"op {op}")
         if body.surroundings is None:
             body.surroundings = Surroundings(body.proto, scope.opsets)
         found = body.surroundings.results(node, draft.inputs, scope.values, self._guessed)
@@ -365,8 +367,11 @@ class Reader:
         for each in [node, *(inner for graph in subgraphs(node) for inner in walk(graph.node))]:
             key = functions.key_of(each)
             if key not in self.functions:
+                if not _is_known(each, opsets, self.functions) and foreign.op_name(each) not in OPS:
+                    self.opaque.add(f"op {foreign.op_name(each)}")
+                    continue
                 with self._noting():
-                    (_supported_schema if _is_known(each, opsets, self.functions) else _require_opaque)(each, opsets)
+                    _supported_schema(each, opsets)
             elif key not in self._surveyed:
                 self._surveyed.add(key)
                 for inner in self.functions[key].node:

@@ -19,7 +19,7 @@ import jax
 import jaxlib.version
 import numpy as np
 
-from npulab.interp.backend.kernel import KERNELS, Call
+from npulab.interp.backend.implementation import IMPLEMENTATIONS, Call
 
 _HASHED = ("interp", "ir")
 # These are covered by the source's hash, or by a version.
@@ -37,9 +37,13 @@ _SOURCE = _hash_source()
 
 
 def key_by_name(function: Callable[..., Any], static: Hashable, signature: object) -> str | None:
-    """None where code of the user's may take part. A call may hold a graph, and so reach any op's kernel."""
-    kernels = [each.function for each in KERNELS.by_op.values()] if isinstance(static, Call) else []
-    if not isinstance(function, FunctionType) or "<" in function.__qualname__ or not _are_covered([function, *kernels]):
+    """None where code of the user's may take part. A call may hold a graph, and so reach any op's implementation."""
+    implementations = [each.function for each in IMPLEMENTATIONS.by_op.values()] if isinstance(static, Call) else []
+    if (
+        not isinstance(function, FunctionType)
+        or "<" in function.__qualname__
+        or not _are_covered([function, *implementations])
+    ):
         return None
     return repr((_machine(), _SOURCE, function.__module__, function.__qualname__, static, signature))
 

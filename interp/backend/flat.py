@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from npulab.interp.backend.kernel import Call, Function, as_computed, computed_dtype, unguarded
+from npulab.interp.backend.implementation import Call, Function, as_computed, computed_dtype, unguarded
 from npulab.interp.backend.xla import executable, on_xla
 from npulab.ir import Array, DType, TensorType
 from npulab.ir.core.dtypes import aligned_empty

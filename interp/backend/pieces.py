@@ -1,7 +1,7 @@
-"""Runs a kernel one JAX primitive at a time, each on a program that all ops share, and all small shapes too.
+"""Runs an implementation one JAX primitive at a time, each on a program that all ops share, and all small shapes too.
 
-Tracing a kernel takes a tenth of the time of compiling it, and for small tensors that is the whole cost. XLA also
-gets no chance to fuse away a rounding. Data moves on the host. A kernel with a rarer primitive is compiled whole.
+Tracing an implementation takes a tenth of the time of compiling it, and for small tensors that is the whole cost. XLA also
+gets no chance to fuse away a rounding. Data moves on the host. An implementation with a rarer primitive is compiled whole.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from npulab.interp.backend.flat import LARGE, in_chunks, in_rows
-from npulab.interp.backend.kernel import Call, Function, Tensor, unguarded
+from npulab.interp.backend.implementation import Call, Function, Tensor, unguarded
 from npulab.interp.backend.product import product
 from npulab.interp.backend.windows import padded, patches
 from npulab.interp.backend.xla import Signature, on_xla, signature_of, tracing
@@ -24,7 +24,7 @@ from npulab.ir import Array, DType
 from npulab.ir.core import dtypes
 from npulab.ir.ops.conv import Slide
 
-# Past this a kernel is better off as one program of its own.
+# Past this an implementation is better off as one program of its own.
 _MOST_PRIMITIVES = 150
 
 _ELEMENTWISE = {
@@ -229,7 +229,7 @@ def _runner(call: Call, signature: Signature) -> Function:
 
 
 def run_traced(call: Call, operands: Sequence[Array | None]) -> tuple[Array, ...]:
-    """Step mode's way with any traceable kernel. Only shapes choose the way, so the bits never depend on history."""
+    """Step mode's way with any traceable implementation. Only shapes choose the way, so the bits never depend on history."""
     traced = [None if index in call.statics else operand for index, operand in enumerate(operands)]
     results: tuple[Array, ...] = _runner(call, signature_of(traced))(*traced)
     return results

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from npulab.interp.backend.flat import LARGE
-from npulab.interp.backend.kernel import Tensor
+from npulab.interp.backend.implementation import Tensor
 from npulab.interp.backend.xla import on_xla
 from npulab.ir import Array
 from npulab.ir.core.dtypes import aligned_empty

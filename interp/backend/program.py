@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from npulab.interp.backend.guards import WATCH, Watch
-from npulab.interp.backend.kernel import Call, Function, Tensor, apply
+from npulab.interp.backend.implementation import Call, Function, Tensor, apply
 from npulab.interp.backend.xla import tracing
 from npulab.ir import Array
 from npulab.support.errors import ExecutionError
 
 
-class Step(NamedTuple):
-    """`function(call, *operands)` gives a tuple. It is the op's kernel, unless a faster form has replaced that."""
+class StagedCall(NamedTuple):
+    """`function(call, *operands)` gives a tuple. It is the op's implementation, unless a faster form has replaced that."""
 
     call: Call
     reads: tuple[str | None, ...]
@@ -26,12 +26,12 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    steps: tuple[Step, ...]
+    steps: tuple[StagedCall, ...]
     known: Mapping[str, Array]
     outputs: tuple[str, ...]
 
     @staticmethod
-    def of(steps: Sequence[Step], known: Mapping[str, Array], outputs: Sequence[str]) -> Program:
+    def of(steps: Sequence[StagedCall], known: Mapping[str, Array], outputs: Sequence[str]) -> Program:
         """The program without the arrays that it does not read."""
         read = [*(name for step in steps for name in step.reads if name is not None), *outputs]
         return Program(tuple(steps), {name: known[name] for name in read if name in known}, tuple(outputs))

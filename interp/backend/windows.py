@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from npulab.interp.backend.kernel import Tensor, namespace
+from npulab.interp.backend.implementation import Tensor, namespace
 from npulab.ir.core.dtypes import Array, aligned_empty
 from npulab.ir.ops.conv import Slide
 

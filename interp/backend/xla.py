@@ -45,7 +45,7 @@ def signature_of(arrays: Sequence[Any]) -> Signature:
 
 @contextmanager
 def tracing() -> Iterator[None]:
-    """The settings that kernels are written for, whatever the user's are."""
+    """The settings that ops are written for, whatever the user's are."""
     with (
         jax.default_matmul_precision("highest"),
         jax.numpy_rank_promotion("allow"),
@@ -65,7 +65,7 @@ def executable(function: Callable[..., Any], static: Hashable, signature: Signat
         traced = jax.jit(partial(function, static), keep_unused=True).trace(*abstract)
         lowered = traced.lower()
     options = _as_written(traced.jaxpr)
-    # This key also outlives changes to our source that leave the kernel alone.
+    # This key also outlives changes to our source that leave the op alone.
     by_program = key_by_program(lowered, options)
     if not (compiled := _loaded(content := disk_cache.read(by_program))):
         with _jax_events() as events:

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npulab.interp.backend.kernel import Call, Function, Tensor, apply, as_computed, computed_dtype, rounded
-from npulab.interp.backend.program import Program, Step
+from npulab.interp.backend.implementation import Call, Function, Tensor, apply, as_computed, computed_dtype, rounded
+from npulab.interp.backend.program import Program, StagedCall
 from npulab.interp.backend.windows import padding
 from npulab.interp.ops.pool import averaged, pool_window
 from npulab.ir import TensorType
@@ -102,7 +102,7 @@ def _follower(call: Call) -> tuple[Function, bool] | None:
     """The op's form with channels last, if it has one, and whether all its operands are images or only the first."""
     if len(call.results) != 1 or call.dtype not in dtypes.FLOATS or 0 in call.shape:
         return None
-    if call.kernel.runs == "flat":
+    if call.implementation.runs == "flat":
         return apply, True
     if call.op in ("MaxPool", "AveragePool") and max(call["kernel_shape"]) <= _MOST_TAPS:
         return _pool, False
@@ -119,7 +119,7 @@ def _follower(call: Call) -> tuple[Function, bool] | None:
 def with_channels_last(program: Program) -> Program:
     if not any(step.call.op == "Conv" for step in program.steps):
         return program
-    steps: list[Step] = []
+    steps: list[StagedCall] = []
     known = dict(program.known)
     only_last: dict[str, Call] = {}  # values that so far exist with channels last alone, each with its maker
     ranks: dict[str, int] = {}  # of all that were made with channels last
@@ -127,7 +127,7 @@ def with_channels_last(program: Program) -> Program:
 
     def first(name: str | None) -> str | None:
         if name in only_last:
-            steps.append(Step(only_last.pop(name), (name + _LAST + str(ranks[name]),), (name,), _to_first))
+            steps.append(StagedCall(only_last.pop(name), (name + _LAST + str(ranks[name]),), (name,), _to_first))
         return name
 
     def derived(name: str, suffix: str, function: Function, call: Call) -> str:
@@ -136,7 +136,7 @@ def with_channels_last(program: Program) -> Program:
             if name in known:
                 known[name + suffix] = function(call, known[name])[0]
             else:
-                steps.append(Step(call, (first(name),), (name + suffix,), function))
+                steps.append(StagedCall(call, (first(name),), (name + suffix,), function))
         return name + suffix
 
     def last(name: str | None, call: Call) -> str | None:
@@ -158,7 +158,7 @@ def with_channels_last(program: Program) -> Program:
         (name,) = step.writes
         only_last[name], ranks[name] = call, len(call.shape)
         made.add(write := name + _LAST + str(ranks[name]))
-        steps.append(Step(call, tuple(reads), (write,), function))
+        steps.append(StagedCall(call, tuple(reads), (write,), function))
     for name in program.outputs:
         first(name)
     return Program.of(steps, known, program.outputs)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from npulab.interp.backend.guards import WATCH
-from npulab.interp.backend.kernel import Call, Tensor, kernel
+from npulab.interp.backend.implementation import Call, Tensor, implements
 from npulab.interp.jit.staging import stage
 from npulab.interp.step.control import counters, output_ways, scanned, split, step_if, step_loop, step_scan
 from npulab.ir import Graph, TensorType
@@ -53,7 +53,7 @@ def _one_round(stacked: TensorType, axis: int = 0) -> Tensor:
     return jax.ShapeDtypeStruct(tuple(np.delete(stacked.static_shape, axis).tolist()), stacked.dtype)
 
 
-@kernel("If", runs="host", step=step_if)
+@implements("If", runs="host", step=step_if)
 def if_(call: Call, condition: Tensor, *captures: Tensor) -> Any:
     if isinstance(condition, np.ndarray):
         return _trace(call, call[BRANCHES[not condition.item()]], captures)
@@ -63,7 +63,7 @@ def if_(call: Call, condition: Tensor, *captures: Tensor) -> Any:
     return results
 
 
-@kernel("Loop", runs="host", step=step_loop)
+@implements("Loop", runs="host", step=step_loop)
 def loop(call: Call, trips: Tensor = None, condition: Tensor = None, *values: Tensor) -> list[Tensor]:
     body, (start, captures), watch = call["body"], split(call, values), WATCH.get()
     like = [np.True_, *start, *map(_one_round, call.results[len(start) :])]
@@ -91,7 +91,7 @@ def loop(call: Call, trips: Tensor = None, condition: Tensor = None, *values: Te
     return carried
 
 
-@kernel("Scan", runs="host", step=step_scan)
+@implements("Scan", runs="host", step=step_scan)
 def scan(call: Call, *values: Tensor) -> list[Tensor]:
     (start, sequences, captures), watch = scanned(call, values, jnp), WATCH.get()
     ways = output_ways(call, start)

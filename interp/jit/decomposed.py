@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from npulab.interp.backend.kernel import Call, Tensor, kernel
+from npulab.interp.backend.implementation import Call, Tensor, implements
 from npulab.interp.step.nodes import run_steps
 from npulab.ir import OPS, Array, Graph, Node, Trait, dims
 from npulab.ir.build.inlining import inlined
@@ -42,7 +42,7 @@ def _run_body(call: Call, *operands: Array | None) -> list[Array]:
     return [results[value.name] for value in body.outputs]
 
 
-@kernel(Trait.DECOMPOSED, runs="host", step=_run_body)
+@implements(Trait.DECOMPOSED, runs="host", step=_run_body)
 def own_kernel(call: Call, *operands: Tensor) -> list[Tensor]:
     results = OWN_KERNELS[call.op](*operands, **call[DECOMPOSITION].marks[MADE_FOR])
     results = list(results) if isinstance(results, tuple | list) else [results]

@@ -13,11 +13,11 @@ import numpy as np
 from jax import lax
 
 from npulab.interp.backend.guards import raise_fault
-from npulab.interp.backend.kernel import Tensor
+from npulab.interp.backend.implementation import Tensor
 from npulab.interp.backend.xla import to_numpy
 from npulab.interp.jit.scoped import Scoped
 from npulab.interp.jit.staging import Compiled, compiled_for, shaping_names
-from npulab.interp.step.nodes import require_kernels, running
+from npulab.interp.step.nodes import require_runnable, running
 from npulab.ir import Array, Graph, Value, bind_symbols, dims, verify
 from npulab.ir.analysis.binding import require_known_inputs
 from npulab.ir.core import dtypes
@@ -75,7 +75,7 @@ class JaxFunction:
 
     def __init__(self, graph: Graph) -> None:
         verify(graph)
-        require_kernels(graph)
+        require_runnable(graph)
         self._graph = graph
         self.__name__ = graph.name
         # A scalar is a setting, such as an epsilon or an exponent, rather than something to train.

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from npulab.interp.backend.kernel import Function, Tensor
+from npulab.interp.backend.implementation import Function, Tensor
 from npulab.interp.step.nodes import running
 
 Flags = tuple[bool, ...]

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from npulab.interp.backend.guards import Watch, raise_fault
-from npulab.interp.backend.kernel import Tensor, static_positions, unguarded
-from npulab.interp.backend.program import Program, Step
+from npulab.interp.backend.implementation import Tensor, static_positions, unguarded
+from npulab.interp.backend.program import Program, StagedCall
 from npulab.interp.backend.xla import to_numpy
 from npulab.interp.jit.channels_last import with_channels_last
 from npulab.interp.jit.decomposed import OWN_KERNELS, with_traceable_ops
@@ -55,7 +55,7 @@ def stage(graph: Graph, inputs: Mapping[str, Any], wide: bool) -> Program:
             if any(dtypes.BITS[value.dtype] == 6 for value in (*node.operands, *node.outputs)):
                 raise UnsupportedError("float6 in jit mode, since XLA has no such type")
             reads = [None if index in call.statics else value and value.name for index, value in enumerate(node.inputs)]
-            steps.append(Step(call, tuple(reads), tuple(value.name for value in node.outputs), label=repr(node)))
+            steps.append(StagedCall(call, tuple(reads), tuple(value.name for value in node.outputs), label=repr(node)))
             if all(each.is_static for each in call.results):
                 results = [jax.ShapeDtypeStruct(each.static_shape, each.dtype) for each in call.results]
             else:

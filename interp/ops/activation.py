@@ -1,4 +1,4 @@
-"""Kernels of the activations that take attributes, and of Dropout."""
+"""Runs the activations that take attributes, and of Dropout."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npulab.interp.backend.kernel import Call, Function, Tensor, kernel
+from npulab.interp.backend.implementation import Call, Function, Tensor, implements
 from npulab.ir import Array
 from npulab.ir.core import dtypes
 from npulab.support.errors import UnsupportedError
@@ -52,12 +52,12 @@ ACTIVATIONS: dict[str, Function] = {
 }
 
 
-@kernel(*ACTIVATIONS, runs="flat")
+@implements(*ACTIVATIONS, runs="flat")
 def activation(call: Call, *operands: Tensor) -> Tensor:
     return ACTIVATIONS[call.op](*operands, **call.attrs)
 
 
-@kernel("Dropout", runs="host")
+@implements("Dropout", runs="host")
 def dropout(call: Call, x: Tensor, ratio: Array | None = None, training: Array | None = None) -> Tensor:
     if training is not None and training.any() and (ratio is None or ratio.any()):
         raise UnsupportedError("Dropout in training mode, which is random")

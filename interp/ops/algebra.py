@@ -1,4 +1,4 @@
-"""Kernels of Einsum and the determinant."""
+"""Runs Einsum and the determinant."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from npulab.interp.backend.kernel import Call, Tensor, kernel
+from npulab.interp.backend.implementation import Call, Tensor, implements
 from npulab.ir.ops.algebra import einsum_terms
 
 
-@kernel("Einsum")
+@implements("Einsum")
 def einsum(call: Call, *operands: Tensor) -> Tensor:
     terms, result = einsum_terms(call["equation"])
     return jnp.einsum(f"{','.join(terms)}->{result}", *operands)
@@ -42,6 +42,6 @@ def _cofactors(matrix: Tensor) -> Tensor:
 _determinant.defjvps(lambda tangent, _, matrix: jnp.sum(_cofactors(matrix) * tangent))
 
 
-@kernel("Det")
+@implements("Det")
 def determinant(call: Call, x: Tensor) -> Tensor:
     return jnp.vectorize(_determinant, signature="(n,n)->()")(x) if x.size else jnp.ones(call.shape, x.dtype)

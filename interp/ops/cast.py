@@ -1,11 +1,11 @@
-"""Kernels of the conversions between element types."""
+"""Runs the conversions between element types."""
 
 from __future__ import annotations
 
 import numpy as np
 from jax import lax
 
-from npulab.interp.backend.kernel import Call, Tensor, kernel, namespace
+from npulab.interp.backend.implementation import Call, Tensor, implements, namespace
 from npulab.ir import DType
 from npulab.ir.core import dtypes
 
@@ -62,12 +62,12 @@ def _reinterpreted(x: Tensor, dtype: DType) -> Tensor:
     return x.view(dtype) if namespace(x) is np else lax.bitcast_convert_type(x, dtype)
 
 
-@kernel("Cast", runs="host")
+@implements("Cast", runs="host")
 def cast(call: Call, x: Tensor) -> Tensor:
     return converted(x, call.dtype, call["saturate"], call["round_mode"])
 
 
-@kernel("BitCast", runs="host")
+@implements("BitCast", runs="host")
 def bit_cast(call: Call, x: Tensor) -> Tensor:
     # Bits mean something only in the declared dtype, so this is the one op that narrows in a wide run.
     return _reinterpreted(x.astype(call.declared), call["to"])

@@ -1,4 +1,4 @@
-"""Kernels of the convolutions."""
+"""Runs the convolutions."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from npulab.interp.backend.flat import in_chunks
-from npulab.interp.backend.kernel import Call, Tensor, as_computed, kernel
+from npulab.interp.backend.implementation import Call, Tensor, as_computed, implements
 from npulab.interp.backend.product import product
 from npulab.interp.backend.windows import padded, padding, patches
 from npulab.interp.ops.linalg import scaled_sum
@@ -62,12 +62,12 @@ def _conv_step(call: Call, x: Array, w: Array, bias: Array | None = None) -> Arr
     return in_chunks(scaled_sum, (1, 1), [y, _per_channel(as_computed(bias), y.ndim)], call.shape, call.dtype)
 
 
-@kernel("Conv", step=_conv_step)
+@implements("Conv", step=_conv_step)
 def conv(call: Call, x: Tensor, w: Tensor, bias: Tensor = None) -> Tensor:
     return _biased(_convolve(call, x, w, slides(x.shape[2:], w.shape[2:], call.attrs)), bias)
 
 
-@kernel("ConvTranspose")
+@implements("ConvTranspose")
 def conv_transpose(call: Call, x: Tensor, w: Tensor, bias: Tensor = None) -> Tensor:
     window, group = transposed_slides(x.shape[2:], w.shape[2:], call.attrs), call["group"]
     spread = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0)] * 2 + [(0, 0, s.stride - 1) for s in window])
@@ -77,7 +77,7 @@ def conv_transpose(call: Call, x: Tensor, w: Tensor, bias: Tensor = None) -> Ten
     return _biased(_convolve(call, spread, turned, forward), bias)
 
 
-@kernel("ConvInteger")
+@implements("ConvInteger")
 def conv_integer(call: Call, x: Tensor, w: Tensor, x_zero_point: Tensor = None, w_zero_point: Tensor = None) -> Tensor:
     # Sums of products of bytes are exact in float64, where the product is far faster than in integers.
     x, w = x.astype(jnp.float64), w.astype(jnp.float64)
@@ -86,7 +86,7 @@ def conv_integer(call: Call, x: Tensor, w: Tensor, x_zero_point: Tensor = None, 
     return conv(call, x, w).astype(jnp.int64).astype(jnp.int32)
 
 
-@kernel("QLinearConv")
+@implements("QLinearConv")
 def quantized_conv(
     call: Call,
     x: Tensor,

@@ -1,4 +1,4 @@
-"""Kernels of the elementwise ops."""
+"""Runs the elementwise ops."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from npulab.interp.backend.flat import in_chunks, run_flat
 from npulab.interp.backend.guards import reject
-from npulab.interp.backend.kernel import Call, Function, Tensor, as_computed, kernel, namespace
+from npulab.interp.backend.implementation import Call, Function, Tensor, as_computed, implements, namespace
 from npulab.interp.ops.cast import converted
 from npulab.ir import Array, DType
 from npulab.ir.core import dtypes
@@ -84,7 +84,7 @@ _FORMULAS: dict[str, Function] = {
 }
 
 
-@kernel(*_FORMULAS, runs="flat")
+@implements(*_FORMULAS, runs="flat")
 def formula(call: Call, *operands: Tensor) -> Tensor:
     return _FORMULAS[call.op](*operands)
 
@@ -94,12 +94,12 @@ def _refuse_zero_divisor(call: Call, a: Tensor, b: Tensor) -> None:
         reject(b == 0, "integer division by zero")
 
 
-@kernel("Div", runs="flat", guard=_refuse_zero_divisor)
+@implements("Div", runs="flat", guard=_refuse_zero_divisor)
 def divide(call: Call, a: Tensor, b: Tensor) -> Tensor:
     return lax.div(*jnp.broadcast_arrays(a, b))
 
 
-@kernel("Mod", runs="flat", guard=_refuse_zero_divisor)
+@implements("Mod", runs="flat", guard=_refuse_zero_divisor)
 def modulo(call: Call, a: Tensor, b: Tensor) -> Tensor:
     if call["fmod"]:
         return jnp.fmod(a, b)
@@ -133,7 +133,7 @@ def _power_tangent(primals: tuple[Tensor, Tensor], tangents: tuple[Tensor, Tenso
 _real_power.defjvp(_power_tangent, symbolic_zeros=True)
 
 
-@kernel("Pow", runs="flat", step=_power_step)
+@implements("Pow", runs="flat", step=_power_step)
 def power(call: Call, x: Tensor, exponent: Tensor) -> Tensor:
     if x.dtype in dtypes.FLOATS:
         return _real_power(x, exponent.astype(x.dtype))
@@ -146,7 +146,7 @@ def power(call: Call, x: Tensor, exponent: Tensor) -> Tensor:
     return jnp.where((exponent < 0) & ~unit, 0, whole)
 
 
-@kernel("Where", runs="host")
+@implements("Where", runs="host")
 def where(call: Call, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return namespace(condition, x, y).where(condition, x, y)
 
@@ -161,18 +161,18 @@ def _clip_step(call: Call, x: Array, *bounds: Array | None) -> Tensor:
     return run_flat(call, [x, *(bound.reshape(()) for bound in _bounds(call.dtype, *bounds))])
 
 
-@kernel("Clip", runs="flat", step=_clip_step)
+@implements("Clip", runs="flat", step=_clip_step)
 def clip(call: Call, x: Tensor, *bounds: Tensor) -> Tensor:
     low, high = _bounds(call.dtype, *bounds)
     raised = jnp.where(x < low, low, x)
     return jnp.where(raised > high, high, raised).reshape(x.shape)
 
 
-@kernel("IsInf", runs="flat")
+@implements("IsInf", runs="flat")
 def is_inf(call: Call, x: Tensor) -> Tensor:
     return (jnp.isposinf(x) & bool(call["detect_positive"])) | (jnp.isneginf(x) & bool(call["detect_negative"]))
 
 
-@kernel("BitShift", runs="flat")
+@implements("BitShift", runs="flat")
 def bit_shift(call: Call, x: Tensor, places: Tensor) -> Tensor:
     return jnp.left_shift(x, places) if call["direction"] == "LEFT" else jnp.right_shift(x, places)

@@ -1,4 +1,4 @@
-"""Kernels of the ops that read or write the places that an index tensor names."""
+"""Runs the ops that read or write the places that an index tensor names."""
 
 from __future__ import annotations
 
@@ -9,7 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from npulab.interp.backend.guards import reject
-from npulab.interp.backend.kernel import Call, Tensor, as_dtype, computed_dtype, kernel, namespace, unguarded
+from npulab.interp.backend.implementation import (
+    Call,
+    Tensor,
+    as_dtype,
+    computed_dtype,
+    implements,
+    namespace,
+    unguarded,
+)
 from npulab.interp.backend.xla import on_xla
 from npulab.interp.ops.movement import require_in_range
 from npulab.ir import Array
@@ -86,22 +94,22 @@ def _scatter_step(call: Call, *arrays: Array) -> Any:
     return unguarded(call, *arrays) if call["reduction"] == "none" else on_xla(unguarded, call, *arrays)
 
 
-@kernel("GatherElements", runs="host", guard=_guard_along)
+@implements("GatherElements", runs="host", guard=_guard_along)
 def gather_elements(call: Call, x: Tensor, indices: Tensor) -> Tensor:
     return _read(call, x, _along(call["axis"], indices))
 
 
-@kernel("GatherND", runs="host", guard=_guard_tuples)
+@implements("GatherND", runs="host", guard=_guard_tuples)
 def gather_nd(call: Call, x: Tensor, indices: Tensor) -> Tensor:
     return _read(call, x, _tuples(indices, call["batch_dims"]))
 
 
-@kernel("ScatterElements", runs="host", guard=_guard_along, step=_scatter_step)
+@implements("ScatterElements", runs="host", guard=_guard_along, step=_scatter_step)
 def scatter_elements(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     return _written(x, _along(call["axis"], indices), updates, call["reduction"])
 
 
-@kernel("ScatterND", runs="host", guard=_guard_tuples, step=_scatter_step)
+@implements("ScatterND", runs="host", guard=_guard_tuples, step=_scatter_step)
 def scatter_nd(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     return _written(x, _tuples(indices), updates, call["reduction"])
 
@@ -112,7 +120,7 @@ def _guard_cache(call: Call, cache: Tensor, update: Tensor, starts: Tensor = Non
     reject(room < 0 or outside, "the update does not fit in the cache at its write index")
 
 
-@kernel("TensorScatter", runs="host", guard=_guard_cache)
+@implements("TensorScatter", runs="host", guard=_guard_cache)
 def tensor_scatter(call: Call, cache: Tensor, update: Tensor, starts: Tensor = None) -> Tensor:
     axis = call["axis"] % cache.ndim
     *outer, steps = np.indices(update.shape[: axis + 1], sparse=True)
@@ -131,12 +139,12 @@ def reversed_within(x: Tensor, lengths: Tensor) -> Tensor:
     return xp.asarray(x)[xp.where(steps < lengths, lengths - 1 - steps, steps), batches] if x.size else x
 
 
-@kernel("ReverseSequence", runs="host", guard=lambda call, x, n: require_lengths(n, x.shape[call["time_axis"]]))
+@implements("ReverseSequence", runs="host", guard=lambda call, x, n: require_lengths(n, x.shape[call["time_axis"]]))
 def reverse_sequence(call: Call, x: Tensor, lengths: Tensor) -> Tensor:
     return reversed_within(x.swapaxes(0, call["time_axis"]), lengths).swapaxes(0, call["time_axis"])
 
 
-@kernel("OneHot", runs="host")
+@implements("OneHot", runs="host")
 def one_hot(call: Call, indices: Tensor, depth: Array, values: Tensor) -> Tensor:
     xp, axis = namespace(indices, values), call["axis"] % len(call.shape)
     chosen = xp.expand_dims(indices.astype(np.int64), axis)

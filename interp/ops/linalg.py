@@ -1,16 +1,16 @@
-"""Kernels of the matrix products."""
+"""Runs the matrix products."""
 
 from __future__ import annotations
 
 import jax.numpy as jnp
 
 from npulab.interp.backend.flat import in_chunks
-from npulab.interp.backend.kernel import Call, Tensor, as_computed, kernel
+from npulab.interp.backend.implementation import Call, Tensor, as_computed, implements
 from npulab.interp.backend.product import product
 from npulab.ir import Array
 
 
-@kernel("MatMul", step=lambda call, a, b: product(as_computed(a), as_computed(b)))
+@implements("MatMul", step=lambda call, a, b: product(as_computed(a), as_computed(b)))
 def matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
     return jnp.matmul(a, b)
 
@@ -28,7 +28,7 @@ def _gemm_step(call: Call, a: Array, b: Array, c: Array | None = None) -> Array:
     return in_chunks(scaled_sum, (call["alpha"], call["beta"]), [y, as_computed(c)], call.shape, call.dtype)
 
 
-@kernel("Gemm", step=_gemm_step)
+@implements("Gemm", step=_gemm_step)
 def gemm(call: Call, a: Tensor, b: Tensor, c: Tensor = None) -> Tensor:
     y = jnp.matmul(a.T if call["transA"] else a, b.T if call["transB"] else b)
     return scaled_sum((call["alpha"], call["beta"]), y, c)

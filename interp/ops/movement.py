@@ -1,33 +1,33 @@
-"""Kernels of the ops that rearrange, join and cut tensors."""
+"""Runs the ops that rearrange, join and cut tensors."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from npulab.interp.backend.guards import reject
-from npulab.interp.backend.kernel import Call, Tensor, kernel, namespace
+from npulab.interp.backend.implementation import Call, Tensor, implements, namespace
 from npulab.ir import Array
 from npulab.ir.ops.movement import slice_of
 from npulab.support.errors import ExecutionError
 
 
-@kernel("Transpose", runs="host")
+@implements("Transpose", runs="host")
 def transpose(call: Call, x: Tensor) -> Tensor:
     return namespace(x).transpose(x, call["perm"])
 
 
-@kernel("Concat", runs="host")
+@implements("Concat", runs="host")
 def concat(call: Call, *pieces: Tensor) -> Tensor:
     return namespace(*pieces).concatenate(pieces, call["axis"])
 
 
-@kernel("Split", runs="host")
+@implements("Split", runs="host")
 def split(call: Call, x: Tensor, *_: Tensor) -> Tensor:
     ends = np.cumsum([piece.static_shape[call["axis"]] for piece in call.results])
     return namespace(x).split(x, ends[:-1].tolist(), call["axis"])
 
 
-@kernel("Slice", runs="host")
+@implements("Slice", runs="host")
 def slice_(call: Call, x: Tensor, starts: Array, ends: Array, axes: Tensor = None, steps: Tensor = None) -> Tensor:
     window = [slice(None)] * x.ndim
     for index, (start, end) in enumerate(zip(starts.ravel().tolist(), ends.ravel().tolist())):
@@ -40,13 +40,13 @@ def require_in_range(indices: Tensor, size: int) -> None:
     reject((indices < -size) | (indices >= size), f"index {{}} is out of range for an axis of size {size}", indices)
 
 
-@kernel("Gather", runs="host", guard=lambda call, x, indices: require_in_range(indices, x.shape[call["axis"]]))
+@implements("Gather", runs="host", guard=lambda call, x, indices: require_in_range(indices, x.shape[call["axis"]]))
 def gather(call: Call, x: Tensor, indices: Tensor) -> Tensor:
     xp = namespace(x, indices)
     return xp.zeros(call.shape, x.dtype) if 0 in call.shape else xp.take(x, indices, call["axis"])
 
 
-@kernel("Pad", runs="host")
+@implements("Pad", runs="host")
 def pad(call: Call, x: Tensor, pads: Array, fill: Tensor = None, axes: Array | None = None) -> Tensor:
     xp = namespace(x, fill)
     amounts = np.zeros((x.ndim, 2), np.int64)
@@ -65,12 +65,12 @@ def pad(call: Call, x: Tensor, pads: Array, fill: Tensor = None, axes: Array | N
     )
 
 
-@kernel("Tile", runs="host")
+@implements("Tile", runs="host")
 def tile(call: Call, x: Tensor, repeats: Array) -> Tensor:
     return namespace(x).tile(x, repeats.ravel().tolist())
 
 
-@kernel("Trilu", runs="host")
+@implements("Trilu", runs="host")
 def triangle(call: Call, x: Tensor, k: Tensor = None) -> Tensor:
     rows, columns = np.indices(x.shape[-2:], sparse=True)
     diagonal = 0 if k is None else k.reshape(())
@@ -78,7 +78,7 @@ def triangle(call: Call, x: Tensor, k: Tensor = None) -> Tensor:
     return namespace(x, k).where(kept, x, np.zeros((), x.dtype))
 
 
-@kernel("DepthToSpace", runs="host")
+@implements("DepthToSpace", runs="host")
 def depth_to_space(call: Call, x: Tensor) -> Tensor:
     batch, channels, block = *call.shape[:2], call["blocksize"]
     if call["mode"] == "DCR":
@@ -86,7 +86,7 @@ def depth_to_space(call: Call, x: Tensor) -> Tensor:
     return x.reshape(batch, channels, block, block, *x.shape[2:]).transpose(0, 1, 4, 2, 5, 3).reshape(call.shape)
 
 
-@kernel("SpaceToDepth", runs="host")
+@implements("SpaceToDepth", runs="host")
 def space_to_depth(call: Call, x: Tensor) -> Tensor:
     height, width, block = *call.shape[2:], call["blocksize"]
     order = (0, 3, 5, 1, 2, 4) if call["mode"] == "DCR" else (0, 1, 3, 5, 2, 4)

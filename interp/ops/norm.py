@@ -1,20 +1,20 @@
-"""Kernels of Softmax and the norms."""
+"""Runs Softmax and the norms."""
 
 from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
 
-from npulab.interp.backend.kernel import Call, Tensor, computed_dtype, kernel
+from npulab.interp.backend.implementation import Call, Tensor, computed_dtype, implements
 from npulab.interp.ops.reduce import at_extreme
 
 
-@kernel("Softmax")
+@implements("Softmax")
 def softmax(call: Call, x: Tensor) -> Tensor:
     return jax.nn.softmax(x, call["axis"])
 
 
-@kernel("LogSoftmax")
+@implements("LogSoftmax")
 def log_softmax(call: Call, x: Tensor) -> Tensor:
     shifted = x - jax.lax.stop_gradient(jnp.max(x, call["axis"], keepdims=True, initial=-jnp.inf))
     # The largest term is 1. Kept out of the sum, it cannot swallow the small ones.
@@ -32,7 +32,7 @@ def _trailing_mean(call: Call, x: Tensor) -> Tensor:
     return jnp.mean(x, tuple(range(call["axis"] % x.ndim, x.ndim)), keepdims=True)
 
 
-@kernel("LayerNormalization")
+@implements("LayerNormalization")
 def layer_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor = None) -> Tensor:
     x = _stashed(call, x)
     mean = _trailing_mean(call, x)
@@ -42,13 +42,13 @@ def layer_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor = None) -> Ten
     return scaled if bias is None else scaled + bias, mean, 1 / deviation
 
 
-@kernel("RMSNormalization")
+@implements("RMSNormalization")
 def rms_norm(call: Call, x: Tensor, scale: Tensor) -> Tensor:
     x = _stashed(call, x)
     return x / jnp.sqrt(_trailing_mean(call, x * x) + call["epsilon"]) * scale
 
 
-@kernel("Hardmax")
+@implements("Hardmax")
 def hardmax(call: Call, x: Tensor) -> Tensor:
     if x.size == 0:
         return x
@@ -65,7 +65,7 @@ def _standardized(x: Tensor, axes: tuple[int, ...], epsilon: float) -> Tensor:
     return centred / jnp.sqrt(jnp.mean(centred * centred, axes, keepdims=True) + epsilon)
 
 
-@kernel("BatchNormalization")
+@implements("BatchNormalization")
 def batch_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     running = []
     if call["training_mode"]:
@@ -77,7 +77,7 @@ def batch_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor,
     return (x - mean) * gain + bias, *running
 
 
-@kernel("InstanceNormalization", "GroupNormalization")
+@implements("InstanceNormalization", "GroupNormalization")
 def group_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     if x.size == 0:
         return x
@@ -86,7 +86,7 @@ def group_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     return _standardized(groups, (2,), call["epsilon"]).reshape(x.shape) * scale + bias
 
 
-@kernel("LRN")
+@implements("LRN")
 def local_response_norm(call: Call, x: Tensor) -> Tensor:
     size, rest = call["size"], x.ndim - 2
     padding = ((0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * rest)
@@ -94,14 +94,14 @@ def local_response_norm(call: Call, x: Tensor) -> Tensor:
     return x / (call["bias"] + call["alpha"] / size * sums) ** call["beta"]
 
 
-@kernel("LpNormalization")
+@implements("LpNormalization")
 def lp_norm(call: Call, x: Tensor) -> Tensor:
     total = jnp.sum(jnp.abs(x) if call["p"] == 1 else x * x, call["axis"], keepdims=True)
     norm = total if call["p"] == 1 else jnp.sqrt(total)
     return jnp.where(norm == 0, 0, x / norm)
 
 
-@kernel("MeanVarianceNormalization")
+@implements("MeanVarianceNormalization")
 def mean_variance_norm(call: Call, x: Tensor) -> Tensor:
     axes = call["axes"] or None
     return (x - jnp.mean(x, axes, keepdims=True)) / (jnp.std(x, axes, keepdims=True) + call["epsilon"])

@@ -1,4 +1,4 @@
-"""Kernels of the pools."""
+"""Runs the pools."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from npulab.interp.backend.guards import reject
-from npulab.interp.backend.kernel import Call, Tensor, kernel, namespace
+from npulab.interp.backend.implementation import Call, Tensor, implements, namespace
 from npulab.interp.backend.windows import padding, patches
 from npulab.ir import Array, DType
 from npulab.ir.core import dtypes
@@ -68,23 +68,23 @@ def averaged(call: Call, sums: Tensor, sizes: Sequence[int], trailing: int = 0) 
     return sums / counts.astype(sums.dtype).reshape(counts.shape + (1,) * trailing)
 
 
-@kernel("AveragePool", "GlobalAveragePool")
+@implements("AveragePool", "GlobalAveragePool")
 def average_pool(call: Call, x: Tensor) -> Tensor:
     return averaged(call, _sums(call, x), x.shape[2:])
 
 
-@kernel("LpPool", "GlobalLpPool")
+@implements("LpPool", "GlobalLpPool")
 def lp_pool(call: Call, x: Tensor) -> Tensor:
     sums = _sums(call, jnp.abs(x) ** call["p"])
     return sums if call["p"] == 1 else jnp.sqrt(sums) if call["p"] == 2 else sums ** (1 / call["p"])
 
 
-@kernel("GlobalMaxPool")
+@implements("GlobalMaxPool")
 def global_max_pool(call: Call, x: Tensor) -> Tensor:
     return _largest(x, tuple(range(2, x.ndim))).reshape(call.shape)
 
 
-@kernel("MaxPool")
+@implements("MaxPool")
 def max_pool(call: Call, x: Tensor) -> Tensor:
     if 0 in call.shape:
         return [jnp.zeros(call.shape, result.dtype) for result in call.results]
@@ -106,7 +106,7 @@ def _refuse_stray_index(call: Call, x: Tensor, indices: Tensor, *_: Tensor) -> N
     reject((indices < 0) | (indices >= size), f"index {{}} is out of range for a result of {size} elements", indices)
 
 
-@kernel("MaxUnpool", runs="host", guard=_refuse_stray_index)
+@implements("MaxUnpool", runs="host", guard=_refuse_stray_index)
 def max_unpool(call: Call, x: Tensor, indices: Tensor, *_: Array) -> Tensor:
     xp, size = namespace(x, indices), call.results[0].size
     # Where an index repeats, the last element wins. Position 0 stands for the zero of a place that none names.

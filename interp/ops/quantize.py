@@ -1,11 +1,11 @@
-"""Kernels of the quantizers, and of the products that work on their results."""
+"""Runs the quantizers, and of the products that work on their results."""
 
 from __future__ import annotations
 
 import jax.numpy as jnp
 import numpy as np
 
-from npulab.interp.backend.kernel import Call, Tensor, computed_dtype, kernel
+from npulab.interp.backend.implementation import Call, Tensor, computed_dtype, implements
 from npulab.interp.backend.pieces import run_traced
 from npulab.interp.ops.cast import converted
 from npulab.ir import DType
@@ -34,8 +34,8 @@ def quantized(steps: Tensor, zero_point: Tensor, dtype: DType, saturate: bool = 
     return jnp.clip(shifted, limits.min, limits.max).astype(jnp.int64).astype(dtype)
 
 
-# As a host kernel it gets its operands in their declared dtypes, and the scale's sets the precision.
-@kernel("QuantizeLinear", runs="host", step=lambda call, *operands: run_traced(call, operands))
+# As a host implementation it gets its operands in their declared dtypes, and the scale's sets the precision.
+@implements("QuantizeLinear", runs="host", step=lambda call, *operands: run_traced(call, operands))
 def quantize(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor = None) -> Tensor:
     precision = scale.dtype if call["precision"] is None else call["precision"]
     precision = precision if precision in dtypes.REALS and not call.wide else None
@@ -48,13 +48,13 @@ def quantize(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor = None) ->
     return quantized(steps, _spread(call, zero_point, x, real), call.dtype, call["saturate"])
 
 
-@kernel("DequantizeLinear")
+@implements("DequantizeLinear")
 def dequantize(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor = None) -> Tensor:
     real = computed_dtype(call.dtype)
     return (x.astype(real) - _spread(call, zero_point, x, real)) * _spread(call, scale, x, real)
 
 
-@kernel("DynamicQuantizeLinear")
+@implements("DynamicQuantizeLinear")
 def dynamic_quantize(call: Call, x: Tensor) -> Tensor:
     low, high = jnp.min(x, initial=0), jnp.max(x, initial=0)
     scale = jnp.where(high == low, 1, (high - low) / 255)
@@ -77,14 +77,14 @@ def _exact_product(a: Tensor, b: Tensor, a_zero_point: Tensor, b_zero_point: Ten
     return jnp.matmul(a, b if b_zero_point is None else b - _per_column(b_zero_point).astype(b.dtype))
 
 
-@kernel("MatMulInteger")
+@implements("MatMulInteger")
 def matmul_integer(
     call: Call, a: Tensor, b: Tensor, a_zero_point: Tensor = None, b_zero_point: Tensor = None
 ) -> Tensor:
     return _exact_product(a, b, a_zero_point, b_zero_point).astype(jnp.int64)
 
 
-@kernel("QLinearMatMul")
+@implements("QLinearMatMul")
 def quantized_matmul(call: Call, *operands: Tensor) -> Tensor:
     a, a_scale, a_zero_point, b, b_scale, b_zero_point, y_scale, y_zero_point = operands
     scale = _per_row(a_scale) * _per_column(b_scale) / _per_row(y_scale)

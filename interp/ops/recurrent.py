@@ -1,4 +1,4 @@
-"""Kernels of RNN, GRU and LSTM: one scan over the steps, with a cell for each op."""
+"""Runs RNN, GRU and LSTM: one scan over the steps, with a cell for each op."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npulab.interp.backend.kernel import Call, Function, Tensor, kernel
+from npulab.interp.backend.implementation import Call, Function, Tensor, implements
 from npulab.interp.ops.activation import ACTIVATIONS
 from npulab.interp.ops.indexing import require_lengths, reversed_within
 from npulab.ir.ops.recurrent import DEFAULT_ACTIVATIONS
@@ -97,7 +97,7 @@ def _guard(call: Call, x: Tensor, *operands: Tensor) -> None:
         require_lengths(operands[3], x.shape[1 if call["layout"] else 0])
 
 
-@kernel(*_CELLS, guard=_guard)
+@implements(*_CELLS, guard=_guard)
 def recurrent(call: Call, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor) -> Tensor:
     b, lengths, h, c, p = (*optional, *[None] * 5)[:5]
     if call["layout"]:

@@ -1,4 +1,4 @@
-"""Kernels of the reductions."""
+"""Runs the reductions."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from npulab.interp.backend.kernel import Call, Function, Tensor, kernel
+from npulab.interp.backend.implementation import Call, Function, Tensor, implements
 from npulab.ir import Array, DType
 from npulab.ir.core import dtypes
 from npulab.ir.ops.reduce import reduced_axes
@@ -49,7 +49,7 @@ _FORMULAS: dict[str, Function] = {
 }
 
 
-@kernel(*_FORMULAS)
+@implements(*_FORMULAS)
 def reduction(call: Call, x: Tensor, axes: Array | None = None) -> Tensor:
     listed = () if axes is None else tuple(axes.ravel().tolist())
     return _FORMULAS[call.op](x, reduced_axes(x.ndim, listed, call["noop_with_empty_axes"])).reshape(call.shape)
@@ -63,7 +63,7 @@ def at_extreme(x: Tensor, axis: int, largest: bool = True) -> Tensor:
     return found & jax.lax.slice_in_dim(usable, 0, 1, axis=axis)
 
 
-@kernel("ArgMax", "ArgMin")
+@implements("ArgMax", "ArgMin")
 def position_of_extreme(call: Call, x: Tensor) -> Tensor:
     axis = call["axis"] % x.ndim
     found, places = at_extreme(x, axis, call.op == "ArgMax"), jax.lax.broadcasted_iota(jnp.int64, x.shape, axis)
@@ -72,7 +72,7 @@ def position_of_extreme(call: Call, x: Tensor) -> Tensor:
     return (jnp.where(found, places, x.shape[axis]).min(axis) % x.shape[axis]).reshape(call.shape)
 
 
-@kernel("CumSum", "CumProd")
+@implements("CumSum", "CumProd")
 def cumulative(call: Call, x: Tensor, axis: Array) -> Tensor:
     accumulate, neutral = (jnp.cumsum, 0) if call.op == "CumSum" else (jnp.cumprod, 1)
     rows = jnp.moveaxis(x, axis.item(), -1)

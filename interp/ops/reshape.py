@@ -1,4 +1,4 @@
-"""Kernels of the ops that read, change or stretch a shape. Inference has already found the result's shape."""
+"""Runs the ops that read, change or stretch a shape. Inference has already found the result's shape."""
 
 from __future__ import annotations
 
@@ -6,25 +6,25 @@ import math
 
 import numpy as np
 
-from npulab.interp.backend.kernel import Call, Tensor, kernel, namespace
+from npulab.interp.backend.implementation import Call, Tensor, implements, namespace
 
 
-@kernel("Shape", runs="host")
+@implements("Shape", runs="host")
 def shape_of(call: Call, x: Tensor) -> Tensor:
     return np.array(x.shape[call["start"] : call["end"]], np.int64)
 
 
-@kernel("Size", runs="host")
+@implements("Size", runs="host")
 def size_of(call: Call, x: Tensor) -> Tensor:
     return np.array(math.prod(x.shape), np.int64)
 
 
-@kernel("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", runs="host")
+@implements("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", runs="host")
 def view(call: Call, x: Tensor, *_: Tensor) -> Tensor:
     return x.reshape(call.shape)
 
 
-@kernel("Expand", "BroadcastTo", runs="host")
+@implements("Expand", "BroadcastTo", runs="host")
 def stretch(call: Call, x: Tensor, *_: Tensor) -> Tensor:
     shape = call.results[0].shape or ()
     # An unknown size in BroadcastTo's attribute can only be x's own, or 1 in a new leading place.

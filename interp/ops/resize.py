@@ -1,4 +1,4 @@
-"""The kernel of Resize: each axis in turn is a weighted sum of a few taps, which are worked out on the host."""
+"""Runs Resize: each axis in turn is a weighted sum of a few taps, which are worked out on the host."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from npulab.interp.backend.kernel import Call, Tensor, kernel, namespace
+from npulab.interp.backend.implementation import Call, Tensor, implements, namespace
 from npulab.ir import Array
 from npulab.ir.core import dtypes
 from npulab.ir.ops.resize import common_scale
@@ -64,7 +64,7 @@ def _interpolated(call: Call, x: Tensor, axis: int, sources: Array, scale: float
     return (jnp.take(x, taps, axis, mode="clip") * weights.astype(x.dtype)).sum(axis + 1)
 
 
-@kernel("Resize")
+@implements("Resize")
 def resize(call: Call, x: Tensor, roi: Tensor = None, scales: Tensor = None, sizes: Tensor = None) -> Tensor:
     if 0 in call.shape:
         return jnp.zeros(call.shape, call.dtype)

@@ -1,4 +1,4 @@
-"""Kernels of the ops that read an image between its pixels, or fold patches into one."""
+"""Runs the ops that read an image between its pixels, or fold patches into one."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from npulab.interp.backend.guards import reject
-from npulab.interp.backend.kernel import Call, Function, Tensor, kernel, namespace
+from npulab.interp.backend.implementation import Call, Function, Tensor, implements, namespace
 from npulab.interp.ops.resize import cubic_weights
 from npulab.ir import Array
 
@@ -58,7 +58,7 @@ def _terms(
     return jnp.where(inside, jnp.take(rows, index, 1, mode="clip"), 0) * weight
 
 
-@kernel("GridSample")
+@implements("GridSample")
 def grid_sample(call: Call, x: Tensor, grid: Tensor) -> Tensor:
     aligned = bool(call["align_corners"])
 
@@ -159,7 +159,7 @@ def _region_tangent(call: Call, primals: tuple[Tensor, ...], tangents: tuple[Ten
     return result, jnp.einsum("chw,hy,wx->cyx", tangents[0], shares(0), shares(1)) + by_corner @ tangents[1]
 
 
-@kernel("RoiAlign", guard=_guard_regions)
+@implements("RoiAlign", guard=_guard_regions)
 def roi_align(call: Call, x: Tensor, rois: Tensor, batches: Tensor) -> Tensor:
     if 0 in call.shape:
         return jnp.zeros(call.shape, call.dtype)
@@ -175,7 +175,7 @@ def _window_places(call: Call, window: Sequence[int], counts: Sequence[int]) -> 
     return np.asarray(taps * gaps + places * strides - pads)
 
 
-@kernel("DeformConv")
+@implements("DeformConv")
 def deformable_conv(call: Call, x: Tensor, w: Tensor, offset: Tensor, b: Tensor = None, mask: Tensor = None) -> Tensor:
     if 0 in call.shape:
         return jnp.zeros(call.shape, call.dtype)
@@ -189,7 +189,7 @@ def deformable_conv(call: Call, x: Tensor, w: Tensor, offset: Tensor, b: Tensor 
     return result if b is None else result + b.reshape(-1, *[1] * rank)
 
 
-@kernel("Col2Im")
+@implements("Col2Im")
 def fold(call: Call, x: Tensor, image_shape: Array, block_shape: Array) -> Tensor:
     rank = len(block_shape)
     padded = image_shape + np.reshape(call["pads"] or (0,) * 2 * rank, (2, rank)).sum(0)

@@ -1,4 +1,4 @@
-"""Kernels of the ops that pick elements by their values. Where the data decides a size, only the host can run it."""
+"""Runs the ops that pick elements by their values. Where the data decides a size, only the host can run it."""
 
 from __future__ import annotations
 
@@ -10,30 +10,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npulab.interp.backend.kernel import Call, Tensor, as_dtype, computed_dtype, kernel
+from npulab.interp.backend.implementation import Call, Tensor, as_dtype, computed_dtype, implements
 from npulab.ir import Array
 from npulab.support.errors import ExecutionError
 
 
-@kernel("TopK")
+@implements("TopK")
 def top_k(call: Call, x: Tensor, k: Array) -> Tensor:
     order = jnp.argsort(x, call["axis"], stable=True, descending=bool(call["largest"]))
     places = lax.slice_in_dim(order, 0, k.item(), axis=call["axis"] % x.ndim)
     return jnp.take_along_axis(x, places, call["axis"], mode="clip"), places
 
 
-@kernel("NonZero", runs="host")
+@implements("NonZero", runs="host")
 def non_zero(call: Call, x: Array) -> Array:
     return np.argwhere(x.astype(bool)).T
 
 
-@kernel("Compress", runs="host")
+@implements("Compress", runs="host")
 def compress(call: Call, x: Tensor, condition: Array) -> Tensor:
     x, axis = (x.reshape(-1), 0) if call["axis"] is None else (x, call["axis"] % x.ndim)
     return x[(slice(None),) * axis + (np.flatnonzero(condition[: x.shape[axis]]),)]
 
 
-@kernel("Unique", runs="host")
+@implements("Unique", runs="host")
 def unique(call: Call, x: Array) -> tuple[Array, ...]:
     comparable = as_dtype(x, computed_dtype(x.dtype))
     _, first, inverse, counts = np.unique(comparable, True, True, True, call["axis"])
@@ -53,7 +53,7 @@ def _survivors(boxes: Array, candidates: Array, centred: bool, most_overlap: Any
         candidates = rest[~(shared / (areas[best] + areas[rest] - shared) > most_overlap)]
 
 
-@kernel("NonMaxSuppression", runs="host")
+@implements("NonMaxSuppression", runs="host")
 def non_max_suppression(call: Call, boxes: Array, scores: Array, *limits: Array | None) -> Array:
     most, overlap, floor = (
         None if each is None or not each.size else each.flat[0] for each in (*limits, *[None] * 3)[:3]

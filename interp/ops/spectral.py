@@ -1,4 +1,4 @@
-"""Kernels of the Fourier transforms."""
+"""Runs the Fourier transforms."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npulab.interp.backend.kernel import Call, Function, Tensor, kernel
+from npulab.interp.backend.implementation import Call, Function, Tensor, implements
 from npulab.ir import Array
 from npulab.support.errors import ExecutionError
 
@@ -28,7 +28,7 @@ def _two_sided(z: Tensor, length: int | None = None, axis: int = -1) -> Tensor:
     return jnp.concatenate([lower, jnp.flip(upper, axis).conj()], axis)
 
 
-@kernel("DFT")
+@implements("DFT")
 def dft(call: Call, x: Tensor, length: Array | None = None, axis: Array | None = None) -> Tensor:
     transform: Function
     if call["onesided"]:
@@ -39,14 +39,14 @@ def dft(call: Call, x: Tensor, length: Array | None = None, axis: Array | None =
     return _parts(transform(_numbers(x), None if length is None else length.item(), chosen))
 
 
-@kernel("STFT")
+@implements("STFT")
 def stft(call: Call, x: Tensor, step: Array, window: Tensor = None, length: Array | None = None) -> Tensor:
     size = length.item() if length is not None else x.shape[1] if window is None else len(window)
     frames = jnp.take(_numbers(x), np.arange(call.shape[1])[:, None] * step.item() + np.arange(size), 1, mode="clip")
     return _parts((jnp.fft.rfft if call["onesided"] else _two_sided)(frames if window is None else frames * window))
 
 
-@kernel("MelWeightMatrix", runs="host")
+@implements("MelWeightMatrix", runs="host")
 def mel_weights(call: Call, *operands: Array) -> Array:
     bins, length, rate, *edges = (operand.item() for operand in operands)
     # The mel scale is a multiple of this logarithm, so even steps in one are even steps in the other.

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from npulab.interp.backend.kernel import Call, Tensor
+from npulab.interp.backend.implementation import Call, Tensor
 from npulab.interp.step.nodes import run_steps
 from npulab.ir import Array, Graph, TensorType
 from npulab.ir.core.limits import check_tensor_bytes

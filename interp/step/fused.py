@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from npulab.interp.backend.kernel import Call, Tensor, apply, as_dtype, kernel, namespace
+from npulab.interp.backend.implementation import Call, Tensor, apply, as_dtype, implements, namespace
 from npulab.interp.step.nodes import call_for, run_node
 from npulab.ir import OPS, Array, Node, TensorType, Value
 from npulab.ir.core import dtypes
@@ -33,14 +33,14 @@ from npulab.support.errors import ExecutionError
 _TENSOR_NODES: WeakKeyDictionary[Node, Node] = WeakKeyDictionary()
 
 
-@kernel(FUSED, runs="host")
+@implements(FUSED, runs="host")
 def fused(call: Call, *operands: Tensor) -> Tensor:
     nest = LoopNest(**call.attrs)
     results = {node.output.name: tensor for node, tensor in walk(nest, operands, call.wide) if node.op == OUTPUT}
     return [results[value.name] for value in nest.body.outputs]
 
 
-@kernel(*COMPUTE_TYPES, runs="host")
+@implements(*COMPUTE_TYPES, runs="host")
 def misplaced(call: Call, *operands: Tensor) -> Tensor:
     raise ExecutionError(f"it runs only inside a {FUSED} node")
 

@@ -13,7 +13,15 @@ import jax
 import numpy as np
 
 from npulab.interp.backend.flat import LARGE, run_flat
-from npulab.interp.backend.kernel import KERNELS, Call, Tensor, apply, make_call, rounded, static_positions
+from npulab.interp.backend.implementation import (
+    IMPLEMENTATIONS,
+    Call,
+    Tensor,
+    apply,
+    make_call,
+    rounded,
+    static_positions,
+)
 from npulab.interp.backend.pieces import run_traced
 from npulab.interp.backend.product import ROW_MULTIPLE
 from npulab.interp.backend.xla import executable, signature_of, to_numpy
@@ -42,8 +50,8 @@ def running() -> Iterator[None]:
         yield
 
 
-def require_kernels(graph: Graph) -> None:
-    if missing := {f"op {node.op}" for node in graph.walk() if KERNELS.get(node) is None}:
+def require_runnable(graph: Graph) -> None:
+    if missing := {f"op {node.op}" for node in graph.walk() if IMPLEMENTATIONS.get(node) is None}:
         raise UnsupportedError(missing)
     require_weights(graph, "running a graph")
 
@@ -58,7 +66,7 @@ def _start(node: Node, operands: Sequence[Tensor], wide: bool) -> Sequence[Tenso
     if uses_layouts(node):
         return run_in_layouts(run_node, node, _on_host(operands), wide)
     call = call_for(node, operands, wide)
-    chosen = call.kernel
+    chosen = call.implementation
     if _is_one_program(call, operands):
         return executable(apply, call, signature_of(operands))(*operands)  # type: ignore[no-any-return]
     if not has_trait(node, Trait.SHAPE_ONLY):
@@ -83,7 +91,7 @@ def _on_host(operands: Sequence[Tensor]) -> list[Any]:
 
 def _is_one_program(call: Call, operands: Sequence[Tensor]) -> bool:
     """Whether the node is large arithmetic that needs nothing of the host, so that the next need not wait for it."""
-    chosen = call.kernel
+    chosen = call.implementation
     if call.op == "MatMul":
         # Other products are padded to share their programs.
         fits = operands[1].ndim == 2 and operands[0].ndim >= 2 and math.prod(call.shape[:-1]) % ROW_MULTIPLE == 0

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from npulab.interp.backend.kernel import Tensor
+from npulab.interp.backend.implementation import Tensor
 from npulab.interp.backend.xla import on_xla
 from npulab.interp.step.nodes import run_node
 from npulab.interp.tile.poison import EXTREMES, Extreme, hides_poison, padding_reader

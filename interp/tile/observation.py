@@ -10,7 +10,7 @@ import numpy as np
 
 from npulab.interp.backend.feeds import read_feeds
 from npulab.interp.step.layout import to_origin
-from npulab.interp.step.nodes import require_kernels, run_steps, running
+from npulab.interp.step.nodes import require_runnable, run_steps, running
 from npulab.interp.tile.machine import Event, Machine
 from npulab.interp.tile.storage import Memories, Placement
 from npulab.ir import Array, Graph, Node, verify
@@ -83,7 +83,7 @@ def observe_tiles(
     kernels = [node for node in graph.nodes if node.op == KERNEL]
     if not kernels:
         raise InputError('the graph has no tiled kernel; lower it with optimize(graph, to="tile")')
-    require_kernels(graph)
+    require_runnable(graph)
     feeds = read_feeds(graph, {} if inputs is None else inputs)
     values = run_steps(graph, feeds, keep=[value.name for node in kernels for value in node.operands])
     with running():

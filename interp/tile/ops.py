@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import numpy as np
 
-from npulab.interp.backend.kernel import Call, Tensor, kernel, namespace
+from npulab.interp.backend.implementation import Call, Tensor, implements, namespace
 from npulab.interp.tile.machine import Machine
 from npulab.ir import OPS
 from npulab.ir.tile_program.ops import KERNEL
 from npulab.support.errors import ExecutionError, UnsupportedError
 
 
-@kernel(KERNEL, runs="host")
+@implements(KERNEL, runs="host")
 def tiled(call: Call, *operands: Tensor) -> Tensor:
     if namespace(*operands) is not np:
         raise UnsupportedError("tiled kernels in jit mode; run them in memory mode or step mode")
     return Machine(call.attrs, call.wide).run(operands)
 
 
-@kernel(*(op for op in OPS if op.startswith("tile.") and op != KERNEL), runs="host")
+@implements(*(op for op in OPS if op.startswith("tile.") and op != KERNEL), runs="host")
 def misplaced(call: Call, *operands: Tensor) -> Tensor:
     raise ExecutionError(f"it runs only inside a {KERNEL} node; build the graph with npulab.TileBuilder")

@@ -115,7 +115,8 @@ def test_local_functions_with_attributes_defaults_and_absent_inputs():
     {FUNCTION} inner <alpha> (a) => (b) {{ b = LeakyRelu<alpha: float = @alpha>(a) }}
     """
     graph, _ = round_trip(parse(18, text))
-    assert [(node.name, node.attrs.get("alpha")) for node in graph.nodes] == [
+    inlined = npulab.optimize(graph, ["inline-functions"]).graph
+    assert [(node.name, node.attrs.get("alpha")) for node in inlined.nodes] == [
         *(("y/t", pytest.approx(0.3)), ("y", None), ("z/t", 0.5), ("z", None))
     ]
 

@@ -13,7 +13,7 @@ import npulab
 from npulab.interp import running
 from npulab.interp.backend import disk_cache, xla
 from npulab.interp.backend.flat import LARGE
-from npulab.interp.backend.kernel import KERNELS, Kernel
+from npulab.interp.backend.implementation import IMPLEMENTATIONS
 from npulab.interp.backend.pieces import _row_sums
 
 
@@ -78,7 +78,7 @@ def test_a_users_kernel_in_place_of_ours(cache, monkeypatch, wrap):
     assert tanh_of_zeros() == 0
     for shift in (1, 2):
         mine = wrap(lambda call, x, shift=shift: x + shift)
-        monkeypatch.setitem(KERNELS, "Tanh", Kernel(mine, "flat", None, None))
+        monkeypatch.setitem(IMPLEMENTATIONS, "Tanh", Implementation(mine, "flat", None, None))
         assert tanh_of_zeros() == shift
 
 

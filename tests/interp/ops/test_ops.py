@@ -10,7 +10,7 @@ from op_families import DATA_SIZED, FAMILIES
 
 import npulab
 from npulab.interp import run_steps, running
-from npulab.interp.backend.kernel import KERNELS
+from npulab.interp.backend.implementation import IMPLEMENTATIONS
 from npulab.interp.jit.staging import stage
 from npulab.ir import OPS
 from npulab.ir.core import dtypes
@@ -44,7 +44,7 @@ def test_no_op_is_left_out():
         if op.level == "graph" and op.infer.__module__.rpartition(".")[2] not in TESTED_ELSEWHERE
     }
     assert ours == {each.op for cases in (*FAMILIES.values(), DATA_SIZED) for each in cases}
-    assert ours <= KERNELS.keys()
+    assert ours <= IMPLEMENTATIONS.keys()
 
 
 @pytest.mark.parametrize("mode", ["step", "jit"])

@@ -60,6 +60,16 @@ def test_a_version_1_tile_graph_still_runs_in_its_planned_memory():
     np.testing.assert_allclose(result, np.tanh(x @ np.tri(20, 7, dtype=np.float32)) * 2, atol=1e-5)
 
 
+def test_a_version_2_file_has_its_bodies_origins_defaults_and_weights_without_data():
+    graph = npulab.load(SAMPLES / "graph-v2.npug")
+    assert [(node.op, node.origin) for node in graph.nodes] == [
+        *(("local.Twice", None), ("Add", ("b", "local.Twice", "w")), ("MatMul", None))
+    ]
+    assert graph.defaults["bias"].tolist() == [1, 2] and graph.constants["weights"].data is None
+    found = npulab.run(replace(graph, nodes=graph.nodes[:2], outputs=graph.nodes[1].outputs), {})
+    assert found["b"].tolist() == [4, 8]
+
+
 def test_a_failed_save_leaves_the_old_file(tmp_path):
     (path := tmp_path / "g.npug").write_bytes(b"old")
     with pytest.raises(npulab.GraphError, match="cannot hold a set"):
@@ -77,8 +87,8 @@ def rewritten(path, change, version="1"):
 
 
 def test_a_newer_version_is_named(tmp_path):
-    with pytest.raises(npulab.InputError, match="version 2; it needs a newer npulab"):
-        npulab.load(rewritten(tmp_path / "g.npug", lambda entry: None, "2"))
+    with pytest.raises(npulab.InputError, match="version 3; it needs a newer npulab"):
+        npulab.load(rewritten(tmp_path / "g.npug", lambda entry: None, "3"))
 
 
 def test_damaged_bytes_are_refused_or_change_nothing(tmp_path):

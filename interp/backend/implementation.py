@@ -1,4 +1,4 @@
-"""What a kernel is, and the call that describes one use of it."""
+"""An op's implementation in JAX, and the call that describes one use of it."""
 
 from __future__ import annotations
 
@@ -52,8 +52,8 @@ class Call:
         return self.results[0].static_shape
 
     @cached_property
-    def kernel(self) -> Kernel:
-        found = KERNELS.find(self.op, self.attrs)
+    def implementation(self) -> Implementation:
+        found = IMPLEMENTATIONS.find(self.op, self.attrs)
         assert found is not None
         return found
 
@@ -72,17 +72,17 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Implementation:
     function: Function
     runs: Runs
     guard: Function | None
     step: Function | None
 
 
-KERNELS: RuleTable[Kernel] = RuleTable()
+IMPLEMENTATIONS: RuleTable[Implementation] = RuleTable()
 
 
-def kernel(
+def implements(
     *ops: str | Trait, runs: Runs = "xla", guard: Function | None = None, step: Function | None = None
 ) -> Callable[[FunctionT], FunctionT]:
     """Register `function(call, *operands)`, which gives a tensor or a sequence of them. Jit mode always traces it.
@@ -91,14 +91,14 @@ def kernel(
       "xla"   traces it for each shape, and runs it primitive by primitive on shared programs.
       "flat"  is for elementwise ops: the operands are broadcast and cut into chunks of a few fixed sizes.
       "host"  is for data movement: it gets NumPy arrays, so it must be written over `namespace(...)`.
-    A static operand always arrives as a NumPy array. Unless it is a host kernel, floats under 32 bits arrive as
+    A static operand always arrives as a NumPy array. Unless it is a host implementation, floats under 32 bits arrive as
     float32; every result is rounded to its dtype afterwards. `guard(call, *operands)` calls `reject` for the
     values that the op does not take, on arrays and tracers alike. `step(call, *arrays)` replaces step mode's way, to
     share compiles between shapes.
     """
 
     def register(function: FunctionT) -> FunctionT:
-        KERNELS.of(*ops)(Kernel(function, runs, guard, step))
+        IMPLEMENTATIONS.of(*ops)(Implementation(function, runs, guard, step))
         return function
 
     return register
@@ -143,15 +143,15 @@ def static_positions(node: Node) -> list[int]:
 
 
 def apply(call: Call, *operands: Tensor) -> tuple[Tensor, ...]:
-    """The kernel, and its guard where it is traced. Step mode has put arrays to the guard already."""
-    if (guard := call.kernel.guard) and namespace(*operands) is not np:
+    """The implementation, and its guard where it is traced. Step mode has put arrays to the guard already."""
+    if (guard := call.implementation.guard) and namespace(*operands) is not np:
         guard(call, *(call.statics.get(index, operand) for index, operand in enumerate(operands)))
     return unguarded(call, *operands)
 
 
 def unguarded(call: Call, *operands: Tensor) -> tuple[Tensor, ...]:
-    """The kernel itself, on arrays or tracers, with each result rounded to its dtype."""
-    chosen = call.kernel
+    """The implementation itself, on arrays or tracers, with each result rounded to its dtype."""
+    chosen = call.implementation
     arguments = [call.statics.get(index, operand) for index, operand in enumerate(operands)]
     if chosen.runs != "host":
         arguments = list(map(as_computed, arguments))
