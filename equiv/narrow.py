@@ -26,6 +26,8 @@ def narrowest(
             old = own and alignment.before.terms.get(own.name)
             if old and old in old_values and _same_op(old, new):
                 candidates.add((old, new))
+    # A value that the first graph has too is right. If it stands in the wrong place, the fault is its reader's.
+    candidates = {(old, new) for old, new in candidates if new not in alignment.before.values}
     for old, new in sorted(candidates - {ends}, key=lambda each: (each[0].order, each[1].order))[:_MOST_TRIES]:
         narrow = Pair([old], [new], pair.leaves)
         if (finding := differs(narrow)) and finding.difference.kind != "signature":

@@ -73,7 +73,7 @@ def _dot(t: Translator, equation: Equation, *operands: View) -> View:
     # einsum may hand over the operands in either order. On the left belongs the one whose rows are summed.
     def belongs_left(side: int) -> tuple[bool, bool]:
         view = views[side]
-        return view.value.data is None, bool(view.rank) and view.order[-1] in summed[side]
+        return not view.value.is_constant, bool(view.rank) and view.order[-1] in summed[side]
 
     left, right = (1, 0) if belongs_left(1) > belongs_left(0) else (0, 1)
     stored = views[left].order

@@ -16,12 +16,12 @@ from npulab.support.errors import UnsupportedError
 
 def _captures(views: Sequence[View]) -> list[Value]:
     """What a body must be handed. A constant goes into the body instead."""
-    return [view.value for view in views if view.value.data is None]
+    return [view.value for view in views if not view.value.is_constant]
 
 
 def _inside(body: Translator, views: Sequence[View]) -> list[View]:
     return [
-        view if view.value.data is not None else View(body.input("captured", view.value.type), view.axes, view.shape)
+        view if view.value.is_constant else View(body.input("captured", view.value.type), view.axes, view.shape)
         for view in views
     ]
 

@@ -81,11 +81,11 @@ def _shortcut(t: Translator, name: str, values: tuple[Value, ...]) -> Value | No
     if name == "div" and (scaled := t.maker(a, "Mul")) and t.maker(scaled.operands[0], "AveragePool"):
         return scaled.operands[0] if _number(b) and _number(b) == _number(scaled.operands[1]) else None
     # A bias belongs next to its product, before that is split into heads.
-    if name == "add" and b.data is not None and (split := t.maker(a, "Reshape")):
+    if name == "add" and b.is_constant and (split := t.maker(a, "Reshape")):
         product = split.operands[0]
-        fits = sizes_of(a)[-b.data.ndim :] == b.data.shape and sizes_of(product)[-1:] == (b.data.size,)
+        fits = sizes_of(a)[-len(sizes_of(b)) :] == b.shape and sizes_of(product)[-1:] == (b.type.size,)
         if fits and t.maker(product, "MatMul"):
-            return t.reshape(t.op("Add", product, t.reshape(b, [b.data.size])), sizes_of(a))
+            return t.reshape(t.op("Add", product, t.reshape(b, [b.type.size])), sizes_of(a))
     return None
 
 

@@ -22,7 +22,8 @@ _PATHS: ContextVar[Mapping[int, str]] = ContextVar("paths")
 def from_flax(module: Any, /, *args: Any, variables: Any = None, method: str = "__call__", **kwargs: Any) -> Graph:
     """The graph of a Flax module, at the shapes of the example arguments, which are read as in `from_jax`.
 
-    A Linen module needs its `variables`, as `init` gave them. The module itself is never changed.
+    A Linen module needs its `variables`, as `init` gave them. The module itself is never changed. Variables
+    from `nnx.eval_shape` or `jax.eval_shape` give weights without data.
     """
     from flax import linen, nnx
 
@@ -55,8 +56,8 @@ def _weights(tree: Any, name: Callable[[Sequence[Any]], str]) -> tuple[Callable[
         return jax.tree.unflatten(structure, [next(remaining) if is_array(leaf) else leaf for _, leaf in found])
 
     weights = [(name(path), leaf) for path, leaf in found if is_array(leaf)]
-    if abstract := [name for name, leaf in weights if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer)]:
-        raise InputError(f"the variable {abstract[0]!r} has a shape but no values")
+    if traced := [name for name, leaf in weights if isinstance(leaf, jax.core.Tracer)]:
+        raise InputError(f"the variable {traced[0]!r} is being traced; convert the module outside jit and grad")
     return rebuild, weights
 
 

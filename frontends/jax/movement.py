@@ -72,7 +72,7 @@ def _reverse(t: Translator, equation: Equation, x: View) -> View:
 def _split(t: Translator, equation: Equation, x: View) -> Operands:
     axis, order = equation.params["axis"], x.order
     sizes = [int(size) for size in equation.params.get("sizes", [1] * x.shape[axis])]
-    if x.value.data is None and sizes:
+    if not x.value.is_constant and sizes:
         pieces = [View.of(each, order) for each in t.ops("Split", t.full(x, order), sizes, axis=order.index(axis))]
     else:
         ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
@@ -86,7 +86,7 @@ def _join(t: Translator, equation: Equation, *views: View) -> View:
     if equation.primitive.name == "stack":
         places = {old: old + (old >= axis) for old in range(views[0].rank)}
         views = tuple(view.moved(places, (*view.shape[:axis], 1, *view.shape[axis:])) for view in views)
-    order = next((view for view in views if view.value.data is None), views[0]).order
+    order = next((view for view in views if not view.value.is_constant), views[0]).order
     return View.of(t.op("Concat", *(t.full(view, order) for view in views), axis=order.index(axis)), order)
 
 

@@ -69,7 +69,8 @@ class Translator(Writer):
         return self.inputs[-1]
 
     def held(self, array: Any, aval: Any, weight: str | None = None) -> View | None:
-        return View.of(self.constant(array, aval.dtype, weight)) if type_of(aval) else None
+        contents = type_of(aval) if isinstance(array, jax.ShapeDtypeStruct) else array
+        return View.of(self.constant(contents, aval.dtype, weight)) if type_of(aval) else None
 
     def zeros(self, aval: Any) -> View:
         return View.of(self.constant(np.zeros(aval.shape, aval.dtype)))

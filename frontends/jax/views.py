@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from npulab.ir import Array, DType, Emitter, Node, Value
+from npulab.ir import Array, DType, Emitter, Node, TensorType, Value
 from npulab.ir.core.dtypes import frozen_copy
 
 
@@ -80,7 +80,8 @@ class Writer:
 
     def constant(self, array: Any, dtype: Any = None, weight: str | None = None) -> Value:
         # A copy, since the caller's array may change or be donated later.
-        value = self.emitter.constant(frozen_copy(np.asarray(array, dtype)), name="const")
+        data = array if isinstance(array, TensorType) else frozen_copy(np.asarray(array, dtype))
+        value = self.emitter.constant(data, name="const")
         if weight is not None:
             self.weights[value.name] = weight
         return value
@@ -89,7 +90,8 @@ class Writer:
         node = self.makers.get(value.name)
         return node if node and node.op == op else None
 
-    def _rearranged(self, x: Value, data: Array) -> Value:
+    def _rearranged(self, x: Value, shape: Iterable[int], move: Callable[[Array], Array]) -> Value:
+        data = TensorType(x.dtype, shape) if x.data is None else move(x.data)
         return self.constant(data, weight=self.weights.get(x.name))
 
     def cast(self, x: Value, dtype: Any) -> Value:
@@ -106,8 +108,8 @@ class Writer:
         if sizes_of(x) == tuple(shape):
             return x
         if (key := ("Reshape", x.name, tuple(shape))) not in self._made:
-            if x.data is not None:
-                self._made[key] = self._rearranged(x, x.data.reshape(shape))
+            if x.is_constant:
+                self._made[key] = self._rearranged(x, shape, lambda data: data.reshape(shape))
             else:
                 self._made[key] = self.op("Reshape", x, np.array(shape, np.int64), allowzero=int(0 in shape))
         return self._made[key]
@@ -118,18 +120,20 @@ class Writer:
         if earlier := self.maker(x, "Transpose"):
             return self.transpose(earlier.operands[0], [earlier.attrs["perm"][axis] for axis in order])
         if (key := ("Transpose", x.name, tuple(order))) not in self._made:
-            is_constant = x.data is not None
-            self._made[key] = (
-                self._rearranged(x, np.transpose(x.data, order)) if is_constant else self.op("Transpose", x, perm=order)  # type: ignore[arg-type]
-            )
+            if x.is_constant:
+                shape = [sizes_of(x)[axis] for axis in order]
+                self._made[key] = self._rearranged(x, shape, lambda data: data.transpose(order))
+            else:
+                self._made[key] = self.op("Transpose", x, perm=order)
         return self._made[key]
 
     def slice(self, x: Value, cuts: Mapping[int, range]) -> Value:
         cuts = {axis: cut for axis, cut in cuts.items() if cut != range(sizes_of(x)[axis])}
         if not cuts:
             return x
-        if x.data is not None:
-            return self._rearranged(x, x.data[np.ix_(*(cuts.get(at, range(n)) for at, n in enumerate(x.data.shape)))])
+        if x.is_constant:
+            kept = [cuts.get(axis, range(size)) for axis, size in enumerate(sizes_of(x))]
+            return self._rearranged(x, map(len, kept), lambda data: data[np.ix_(*kept)])
         ends = [cut.stop if cut.stop >= 0 else -sizes_of(x)[axis] - 1 for axis, cut in cuts.items()]
         starts, steps = [cut.start for cut in cuts.values()], [cut.step for cut in cuts.values()]
         return self.op("Slice", x, starts, ends, list(cuts), steps)
@@ -150,7 +154,7 @@ class Writer:
         x, stored = view.value, sizes_of(view.value)
         sizes = dict(zip(view.axes, stored))
         shape = [sizes.get(axis, 1) for axis in order]
-        while trim and shape[:1] == [1] and (x.data is not None or len(shape) > len(stored)):
+        while trim and shape[:1] == [1] and (x.is_constant or len(shape) > len(stored)):
             del shape[0]
         wide = [order.index(axis) for axis, size in zip(view.axes, stored) if size != 1 and axis is not None]
         if wide != sorted(wide):
@@ -183,7 +187,7 @@ class Writer:
     def aligned(self, views: Sequence[View], shape: tuple[int, ...]) -> tuple[list[Value], tuple[int | None, ...]]:
         """Operands for an op that broadcasts, laid out like the largest of them, and the axes of its result."""
         tensors = [view for view in views if view.scalar is None] or [views[0]]
-        lead = max(tensors, key=lambda view: (view.value.data is None, view.value.type.size, len(view.axes)))
+        lead = max(tensors, key=lambda view: (not view.value.is_constant, view.value.type.size, len(view.axes)))
         if all(view.axes == lead.axes for view in tensors):
             return [view.value if view in tensors else self.reshape(view.value, ()) for view in views], lead.axes
         order = View(lead.value, lead.axes, shape).order

@@ -1,7 +1,7 @@
 """Runs an implementation one JAX primitive at a time, each on a program that all ops share, and all small shapes too.
 
-Tracing an implementation takes a tenth of the time of compiling it, and for small tensors that is the whole cost. XLA also
-gets no chance to fuse away a rounding. Data moves on the host. An implementation with a rarer primitive is compiled whole.
+Tracing takes a tenth of the time of compiling, and for small tensors that is the whole cost. XLA also gets no chance to
+fuse away a rounding. Data moves on the host. An implementation with a rarer primitive is compiled whole.
 """
 
 from __future__ import annotations
@@ -229,7 +229,7 @@ def _runner(call: Call, signature: Signature) -> Function:
 
 
 def run_traced(call: Call, operands: Sequence[Array | None]) -> tuple[Array, ...]:
-    """Step mode's way with any traceable implementation. Only shapes choose the way, so the bits never depend on history."""
+    """Step mode's way with any traceable op. Only shapes choose the way, so the bits never depend on history."""
     traced = [None if index in call.statics else operand for index, operand in enumerate(operands)]
     results: tuple[Array, ...] = _runner(call, signature_of(traced))(*traced)
     return results

@@ -14,7 +14,7 @@ from npulab.support.errors import ExecutionError
 
 
 class StagedCall(NamedTuple):
-    """`function(call, *operands)` gives a tuple. It is the op's implementation, unless a faster form has replaced that."""
+    """`function(call, *operands)` gives a tuple. It is the op's own, unless a faster form has replaced that."""
 
     call: Call
     reads: tuple[str | None, ...]

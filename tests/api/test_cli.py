@@ -84,7 +84,7 @@ def test_check_exits_0_when_equivalent_and_3_when_inconclusive(cli):
         ("opt missing.onnx -o out.onnx", "missing.onnx"),
         ("opt empty.onnx -o out.onnx", "empty"),
         ("opt cut.onnx -o out.onnx", "cut.onnx"),
-        ("opt strange.onnx -o out.onnx", "Strange"),
+        ("run strange.onnx --shape x=1x8", "Strange"),
         ("opt clip.onnx -o out.onnx --shape z=1x8", "no input is named 'z'"),
         ("opt clip.onnx -o out.onnx --shape x=1x9", "[N, 8]"),
         ("opt clip.onnx -o out.onnx --shape x=one", "whole sizes"),
@@ -197,7 +197,7 @@ def test_a_retry_from_what_a_failure_left_does_not_replace_it(cli, tmp_path):
     ids=repr,
 )
 def test_only_a_verdict_exits_1(cli, monkeypatch, error, status):
-    def fail(*_):
+    def fail(*_, **__):
         raise error
 
     monkeypatch.setattr("npulab.files.load", fail)

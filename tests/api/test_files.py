@@ -139,7 +139,7 @@ def test_links_into_a_download_cache(external, tmp_path):
         ("location", "../outside.data", "outside the model's folder"),
         ("location", "{tmp}/outside.data", "outside the model's folder"),
         ("location", "link.data", "outside the model's folder"),
-        ("location", "absent.data", "No such file"),
+        ("location", "absent.data", "does not exist"),
         ("offset", "999999", "cut short"),
         ("offset", "far", "invalid"),
         ("length", "8", "its type needs 4096"),

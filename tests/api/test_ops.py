@@ -105,6 +105,16 @@ def test_swapped_operands_are_caught_at_the_op_itself():
     assert not np.allclose(reference(x, z), reference(z, x))
 
 
+def test_also_between_layers():
+    def layers(order):
+        def make(b, x, z):
+            return b.op("MatMul", gated(b, *[b.op("MatMul", x, w) for w in (W, W.T)][::order], name="gate"), W)
+
+        return graph_of(make)
+
+    assert npulab.check(layers(1), layers(-1)).location.node == "gate"
+
+
 def test_a_copy_with_other_attributes_never_keeps_the_old_body():
     class Steeper(npulab.RewritePass):
         repeats = False

@@ -153,3 +153,19 @@ def test_mistakes_are_named():
         from_flax(nn.Dense(2), VECTORS, variables={})
     with pytest.raises(npulab.InputError, match="try from_jax"):
         from_flax(jnp.sin, VECTORS)
+
+
+def test_a_model_from_eval_shape_gives_the_same_graph_without_data():
+    def make():
+        rngs = nnx.Rngs(0)
+        attention = nnx.MultiHeadAttention(2, 16, decode=False, rngs=rngs)
+        return nnx.Sequential(nnx.Conv(4, 16, 3, rngs=rngs), nnx.LayerNorm(16, rngs=rngs), attention)
+
+    x = jax.ShapeDtypeStruct((2, 5, 4), np.float32)
+    bare, whole = (npulab.from_flax(model, x) for model in (nnx.eval_shape(make), make()))
+    assert [node.op for node in bare.nodes] == [node.op for node in whole.nodes]
+    assert bare.constants["layers.0.kernel"].type == whole.constants["layers.0.kernel"].type
+    assert npulab.estimate(bare).latency_us == npulab.estimate(whole).latency_us
+    assert "LayerNormalization" in [node.op for node in npulab.optimize(bare, check=False).graph.nodes]
+    with pytest.raises(npulab.InputError, match="needs the weights"):
+        npulab.run(bare, {bare.inputs[0].name: np.zeros(x.shape, x.dtype)})

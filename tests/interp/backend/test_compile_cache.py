@@ -13,7 +13,7 @@ import npulab
 from npulab.interp import running
 from npulab.interp.backend import disk_cache, xla
 from npulab.interp.backend.flat import LARGE
-from npulab.interp.backend.implementation import IMPLEMENTATIONS
+from npulab.interp.backend.implementation import IMPLEMENTATIONS, Implementation
 from npulab.interp.backend.pieces import _row_sums
 
 
@@ -78,7 +78,7 @@ def test_a_users_kernel_in_place_of_ours(cache, monkeypatch, wrap):
     assert tanh_of_zeros() == 0
     for shift in (1, 2):
         mine = wrap(lambda call, x, shift=shift: x + shift)
-        monkeypatch.setitem(IMPLEMENTATIONS, "Tanh", Implementation(mine, "flat", None, None))
+        monkeypatch.setitem(IMPLEMENTATIONS.by_op, "Tanh", Implementation(mine, "flat", None, None))
         assert tanh_of_zeros() == shift
 
 
@@ -99,7 +99,7 @@ def test_editing_an_ops_kernel_file_misses_the_cache(cache, tmp_path):
     copy = shutil.copytree(Path(npulab.__file__).parent, tmp_path / "copy/npulab")
     assert process(_TANH, PYTHONPATH=str(copy.parent)) == "0.0"
     (source,) = (file for file in (copy / "interp/ops").glob("*.py") if '"Tanh"' in file.read_text())
-    source.write_text(source.read_text() + '\nkernel("Tanh", runs="flat")(lambda call, x: x + 1)\n')
+    source.write_text(source.read_text() + '\nimplements("Tanh", runs="flat")(lambda call, x: x + 1)\n')
     assert process(_TANH, PYTHONPATH=str(copy.parent)) == "1.0"
 
 

@@ -268,7 +268,8 @@ def test_the_whole_pipeline_on_the_demos(demo, shape, tmp_path):
 def test_minilm_is_matmuls_gathers_and_kernels():
     path, feeds = real_models.path("minilm"), real_models.feeds("minilm", 2, 16)
     result = npulab.optimize(npulab.load(path), to="kernel", shapes=real_models.shapes("minilm", 2, 16))
-    assert all(step.verdict is None or step.verdict.status == "equivalent" for step in result.steps)
+    assert {step.outcome for step in result.steps} == {"equivalent", "unchanged"}
+    assert all(step.verdict.status == "equivalent" for step in result.steps) and result.verdict
     assert {kernel.op for kernel in estimate(result.graph).kernels} <= {"MatMul", "Gemm", "Gather", FUSED}
     (expected,) = onnxruntime.InferenceSession(path).run(None, feeds)
     np.testing.assert_allclose(*npulab.run(result.graph, feeds).values(), expected, atol=1e-4)
