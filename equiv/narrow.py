@@ -7,7 +7,7 @@ from collections.abc import Callable
 from npulab.equiv.judge import Finding
 from npulab.equiv.pair import Pair
 from npulab.equiv.regions import Alignment
-from npulab.equiv.terms import Term
+from npulab.equiv.terms import Term, cone
 from npulab.ir.core.graph import fingerprint
 
 _MOST_TRIES = 12
@@ -26,13 +26,22 @@ def narrowest(
             old = own and alignment.before.terms.get(own.name)
             if old and old in old_values and _same_op(old, new):
                 candidates.add((old, new))
-    # A value that the first graph has too is right. If it stands in the wrong place, the fault is its reader's.
-    candidates = {(old, new) for old, new in candidates if new not in alignment.before.values}
+    candidates -= {
+        (old, new) for old, new in candidates if new in alignment.before.values and _is_beside(old, new, pair)
+    }
     for old, new in sorted(candidates - {ends}, key=lambda each: (each[0].order, each[1].order))[:_MOST_TRIES]:
         narrow = Pair([old], [new], pair.leaves)
         if (finding := differs(narrow)) and finding.difference.kind != "signature":
             return narrow, finding
     return None
+
+
+def _is_beside(old: Term, new: Term, pair: Pair) -> bool:
+    """Whether a value of the first graph is read in the place of another that does not stem from it.
+
+    Both are right, so the fault is their reader's.
+    """
+    return not any(new in step.reads for step in cone([old], pair.leaves.__contains__)[0])
 
 
 def _under_the_same_ops(ends: tuple[Term, Term], leaves: set[Term]) -> set[tuple[Term, Term]]:

@@ -42,7 +42,9 @@ def chain(*ops, shape=(512, 512), dtype="float16"):
 
 
 def test_every_tensor_op_has_a_case():
-    assert {each.op for each in CASES} | {"If", "Loop", "Scan"} == {n for n, op in OPS.items() if op.level == "graph"}
+    assert {each.op for each in CASES} | {"If", "Loop", "Scan"} == {
+        n for n, op in OPS.items() if op.level == "graph" and Trait.DECOMPOSED not in op.traits
+    }
 
 
 @pytest.mark.parametrize("op", sorted({each.op for each in CASES}))

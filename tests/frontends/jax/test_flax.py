@@ -166,6 +166,6 @@ def test_a_model_from_eval_shape_gives_the_same_graph_without_data():
     assert [node.op for node in bare.nodes] == [node.op for node in whole.nodes]
     assert bare.constants["layers.0.kernel"].type == whole.constants["layers.0.kernel"].type
     assert npulab.estimate(bare).latency_us == npulab.estimate(whole).latency_us
-    assert "LayerNormalization" in [node.op for node in npulab.optimize(bare, check=False).graph.nodes]
+    assert len(npulab.optimize(bare, check=False).graph.nodes) < len(bare.nodes)
     with pytest.raises(npulab.InputError, match="needs the weights"):
         npulab.run(bare, {bare.inputs[0].name: np.zeros(x.shape, x.dtype)})

@@ -44,7 +44,7 @@ def test_no_op_is_left_out():
         if op.level == "graph" and op.infer.__module__.rpartition(".")[2] not in TESTED_ELSEWHERE
     }
     assert ours == {each.op for cases in (*FAMILIES.values(), DATA_SIZED) for each in cases}
-    assert ours <= IMPLEMENTATIONS.keys()
+    assert ours <= IMPLEMENTATIONS.by_op.keys()
 
 
 @pytest.mark.parametrize("mode", ["step", "jit"])
