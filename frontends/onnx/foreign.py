@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, NodeProto, helper, numpy_helper
 
-from npulab.frontends.onnx.functions import domain_of
-from npulab.frontends.onnx.schemas import schema_of
-from npulab.ir import Node
+from npulab.frontends.onnx.opsets.schemas import schema_of
+from npulab.frontends.onnx.protos import domain_of
+from npulab.ir import Node, Value
 from npulab.ir.core import dtypes
 from npulab.ir.core.graph import DECOMPOSITION
 from npulab.ir.core.marks import ONNX
@@ -94,3 +94,8 @@ def _written_attributes(node: Node, kinds: Mapping[str, Any] | None) -> Iterator
             yield helper.make_attribute(name, item, attr_type=kind)
         except (TypeError, ValueError):
             raise UnsupportedError(f"the attribute {name}={item!r} of op {node.op} in ONNX") from None
+
+
+def at_their_places(results: Sequence[Value], wishes: Sequence[str | None]) -> list[Value | None]:
+    supply = iter(results)
+    return [next(supply) if wish else None for wish in wishes]

@@ -9,7 +9,7 @@ from typing import Any
 from onnx import ModelProto, helper
 
 from npulab.frontends.onnx.annotations import read_annotations
-from npulab.frontends.onnx.functions import opsets_of
+from npulab.frontends.onnx.protos import opsets_of
 from npulab.frontends.onnx.tensors import Declared, declared_shape
 from npulab.ir import Dim, Graph, Shape, SymDim
 from npulab.ir.core.marks import ONNX

@@ -11,9 +11,9 @@ import onnx.printer
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, StringStringEntryProto, TensorProto
 
-from npulab.frontends.onnx.reader import from_onnx
+from npulab.frontends.onnx.reading.reader import from_onnx
 from npulab.frontends.onnx.tensors import packed_bytes
-from npulab.frontends.onnx.writer import outline, to_onnx
+from npulab.frontends.onnx.writing.writer import outline, to_onnx
 from npulab.ir import Graph
 from npulab.support.errors import InputError, LimitError, OutputError
 from npulab.support.files import read_bytes, read_text, replacing, replacing_together, write_text

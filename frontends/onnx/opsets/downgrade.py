@@ -9,9 +9,9 @@ from itertools import chain, repeat
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from npulab.frontends.onnx.draft import Draft, known_numbers
-from npulab.frontends.onnx.schemas import NEWEST
-from npulab.frontends.onnx.upgrade import GRID_MODES, MOVED
+from npulab.frontends.onnx.opsets.draft import Draft, known_numbers
+from npulab.frontends.onnx.opsets.schemas import NEWEST
+from npulab.frontends.onnx.opsets.upgrade import GRID_MODES, MOVED
 from npulab.ir import OPS, Dim, SymDim, Value, dims
 from npulab.ir.core import dtypes
 from npulab.ir.ops.cann import joint_axis

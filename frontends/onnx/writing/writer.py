@@ -10,13 +10,13 @@ from typing import Any
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from npulab.frontends.onnx.annotations import annotated_values, write_annotations
-from npulab.frontends.onnx.downgrade import TooOld
 from npulab.frontends.onnx.foreign import note_of, written_call
-from npulab.frontends.onnx.function_table import FunctionTable
 from npulab.frontends.onnx.header import output_shapes, with_repeated_outputs, write_header
-from npulab.frontends.onnx.schemas import schema_of
-from npulab.frontends.onnx.spelling import Spelled, capture_count, spell, stored
+from npulab.frontends.onnx.opsets.downgrade import TooOld
+from npulab.frontends.onnx.opsets.schemas import schema_of
+from npulab.frontends.onnx.opsets.spelling import Spelled, capture_count, spell, stored
 from npulab.frontends.onnx.tensors import packed_bytes, write_type
+from npulab.frontends.onnx.writing.function_table import FunctionTable
 from npulab.ir import Array, Emitter, Graph, Node, Value, verify
 from npulab.ir.analysis.weights import SAVING_AS_ONNX, require_weights
 from npulab.ir.build.builder import Names, name_outputs

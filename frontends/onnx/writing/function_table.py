@@ -9,9 +9,8 @@ from itertools import count
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
 from npulab.frontends.onnx.foreign import note_of
-from npulab.frontends.onnx.functions import Key, key_of, opsets_of
-from npulab.frontends.onnx.reader import Reader
-from npulab.frontends.onnx.scope import walk
+from npulab.frontends.onnx.protos import Key, key_of, opsets_of, walk
+from npulab.frontends.onnx.reading.reader import Reader
 from npulab.ir import Graph, Node
 from npulab.ir.core.marks import ONNX
 from npulab.ir.ops.control import with_typed_bodies
@@ -55,7 +54,7 @@ class FunctionTable:
             return False
         attributes = {each.name: each for each in call.attribute}
         try:
-            again = self._source.function_body(function, node.inputs, attributes, results, self._opsets)
+            again = self._source.calls.body_of(function, node.inputs, attributes, results, self._opsets)
         except NpulabError:
             return False
         return again.digest == replace(body, marks={}).digest

@@ -4,28 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, TypeProto
+from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TypeProto
 
-from npulab.frontends.onnx.schemas import NEWEST, Schema, schema_of
-from npulab.frontends.onnx.scope import walk
+from npulab.frontends.onnx.opsets.schemas import NEWEST, Schema, schema_of
+from npulab.frontends.onnx.protos import Key, domain_of, key_of, walk
 from npulab.frontends.onnx.tensors import write_type
 from npulab.ir import Value
 from npulab.ir.core.limits import check_nesting, check_node_count
 from npulab.support.errors import GraphError, ShapeError
-
-Key = tuple[str, str, str]
-
-
-def domain_of(holder: NodeProto | FunctionProto | OperatorSetIdProto) -> str:
-    return "" if holder.domain == "ai.onnx" else holder.domain
-
-
-def opsets_of(holder: ModelProto | FunctionProto) -> dict[str, int]:
-    return {domain_of(entry): entry.version for entry in holder.opset_import}
-
-
-def key_of(node: NodeProto) -> Key:
-    return domain_of(node), node.op_type, node.overload
 
 
 def local_functions(model: ModelProto) -> dict[Key, FunctionProto]:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from onnx import GraphProto
 
 from npulab.frontends.onnx.annotations import read_annotations
-from npulab.frontends.onnx.draft import Draft
-from npulab.frontends.onnx.scope import UNREADABLE, Body, Scope
+from npulab.frontends.onnx.opsets.draft import Draft
+from npulab.frontends.onnx.reading.scope import UNREADABLE, Body, Scope
 from npulab.frontends.onnx.tensors import declared_shape
 from npulab.ir import Graph, TensorType, Value
 from npulab.ir.build.builder import Names

@@ -1,19 +1,81 @@
-"""Finds the types of what an opaque node gives, from all that the file says around it."""
+"""Reads a node whose op nobody has defined. The types of what it gives come from all that the file says around it."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
-from onnx import GraphProto, NodeProto, ValueInfoProto, checker, helper, shape_inference
+from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto, checker, helper, shape_inference
 
-from npulab.frontends.onnx import tensors
-from npulab.frontends.onnx.functions import domain_of
-from npulab.frontends.onnx.schemas import Schema, schema_of
-from npulab.ir import DType, TensorType, Value
+from npulab.frontends.onnx import foreign, tensors
+from npulab.frontends.onnx.opsets.draft import Draft
+from npulab.frontends.onnx.opsets.schemas import Schema, schema_of
+from npulab.frontends.onnx.protos import domain_of, subgraphs
+from npulab.frontends.onnx.reading.scope import Body, Scope
+from npulab.ir import OPS, DType, Node, TensorType, Value
 from npulab.ir.core import dtypes
+from npulab.ir.core.definition import is_opaque
+from npulab.ir.core.marks import GUESSED, ONNX
+from npulab.support.errors import UnsupportedError
+
+Operands = Sequence[Value | None]
+
+
+class OpaqueNodes:
+    def __init__(self, path: Path | None) -> None:
+        self.ops: set[str] = set()
+        self.symbols: set[object] = set()  # those of the model's inputs; any other label can never be bound
+        self.guessed: set[str] = set()  # the names in the file of the values whose dtypes rest on a guess
+        self._path = path
+        self._surroundings: dict[Body, _Surroundings] = {}
+
+    def read(
+        self, node: NodeProto, draft: Draft, attributes: Mapping[str, AttributeProto], scope: Scope
+    ) -> list[Value | None]:
+        op, body = foreign.op_name(node), scope.body
+        schema = schema_of(node.op_type, draft.opset, domain_of(node))
+        takes_tensors = schema is None or all(port.dtypes for port in (*schema.inputs, *schema.outputs))
+        if not takes_tensors or not foreign.can_hold(attributes) or (op in OPS and not OPS[op].decomposition):
+            raise UnsupportedError(f"op {op}")
+        attrs = foreign.read_attributes(attributes, partial(tensors.read_tensor, model_path=self._path))
+        if op in OPS:  # the user has given it a meaning
+            return list(body.add(op, draft.inputs, attrs, name=draft.name, outputs=draft.outputs).outputs)
+        self.ops.add(op)
+        if body not in self._surroundings:
+            self._surroundings[body] = _Surroundings(body.proto, scope.opsets)
+        found = self._surroundings[body].results(node, draft.inputs, scope.values, self.guessed)
+        self.guessed.update(name for name, each in zip(filter(None, node.output), found) if each.is_guessed)
+        names = map(body.value_names.fresh, filter(None, draft.outputs))
+        outputs = tuple(Value(name, self._bindable(each.type)) for name, each in zip(names, found))
+        note = foreign.source_note(node, draft.opset, attributes, draft.outputs)
+        marks = {ONNX: note | {"guessed": [each.is_guessed for each in found]}}
+        body.append(Node(body.node_names.fresh(draft.name), op, tuple(draft.inputs), outputs, attrs, marks=marks))
+        return foreign.at_their_places(outputs, draft.outputs)
+
+    def _bindable(self, declared: TensorType) -> TensorType:
+        sizes = declared.shape and tuple(n if type(n) is int or n in self.symbols else None for n in declared.shape)
+        return replace(declared, shape=sizes)
+
+    def hand_on_guesses(
+        self, node: NodeProto, inputs: Operands, results: Operands, made: list[Node], first: int
+    ) -> None:
+        """Mark the nodes, from the `first` on, that were made of a guessed dtype, so that no rewrite leans on it."""
+        if not self.guessed or (len(made) > first and is_opaque(made[-1])):
+            return
+        if node.op_type == "CastLike" and node.input[1] in self.guessed:
+            raise UnsupportedError("op CastLike to what an opaque node gives, whose type the file does not state")
+        if self.guessed.isdisjoint((*node.input, *(info.name for graph in subgraphs(node) for info in graph.output))):
+            return
+        made[first:] = [replace(each, marks={**each.marks, GUESSED: True}) for each in made[first:]]
+        doubted = {value.dtype for name, value in zip(node.input, inputs) if value and name in self.guessed}
+        for name, value in zip(node.output, results if node.op_type != "Cast" else ()):
+            if value and (value.dtype in doubted or subgraphs(node)):
+                self.guessed.add(name)
 
 
 class Found(NamedTuple):
@@ -21,7 +83,7 @@ class Found(NamedTuple):
     is_guessed: bool
 
 
-class Surroundings:
+class _Surroundings:
     """One graph's declared types, and which of its values must share a dtype by their ops' schemas."""
 
     def __init__(self, graph: GraphProto, opsets: Mapping[str, int]) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from npulab.frontends.onnx.downgrade import TooOld, as_int64, downgrade
-from npulab.frontends.onnx.draft import Draft
-from npulab.frontends.onnx.schemas import NEWEST, Port, Schema, schema_of
+from npulab.frontends.onnx.opsets.downgrade import TooOld, as_int64, downgrade
+from npulab.frontends.onnx.opsets.draft import Draft
+from npulab.frontends.onnx.opsets.schemas import NEWEST, Port, Schema, schema_of
 from npulab.ir import OPS, Emitter, Node, Value
 from npulab.ir.core import dtypes
 

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import graphlib
-import heapq
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from onnx import AttributeProto, GraphProto, NodeProto
+from onnx import AttributeProto, GraphProto
 
+from npulab.frontends.onnx.protos import defined_names
 from npulab.ir import Emitter, TensorType, Value
 from npulab.ir.build.builder import Names
 from npulab.support.errors import GraphError
-
-if TYPE_CHECKING:
-    from npulab.frontends.onnx.opaque import Surroundings
 
 # Stands for what an unsupported node would have made, so that reading can go on and find the rest.
 UNREADABLE = Value("", TensorType("bool", None))
@@ -41,7 +36,6 @@ class Body(Emitter):
     def __init__(self, graph: GraphProto, blurred: bool = False, careful: bool = False) -> None:
         super().__init__()
         self.proto = graph
-        self.surroundings: Surroundings | None = None  # looked at only if an opaque node needs it
         self.value_names = _Reserved(defined_names(graph))
         self.node_names = _Reserved(node.name for node in graph.node)
         # Whether captured values lose their shapes, for a body that does not fit the ones that they have.
@@ -92,51 +86,3 @@ class Scope:
         if value is None or value is UNREADABLE or self.outer.body is self.body:
             return value
         return self.body.capture(value)
-
-
-def defined_names(graph: GraphProto) -> set[str]:
-    names = {name for node in graph.node for name in node.output}
-    names.update(info.name for info in graph.input)
-    names.update(tensor.name for tensor in graph.initializer)
-    return names.union(sparse.values.name for sparse in graph.sparse_initializer)
-
-
-def subgraphs(node: NodeProto) -> list[GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
-
-
-def walk(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node):
-            yield from walk(graph.node)
-
-
-def _reads(node: NodeProto) -> list[str]:
-    names = list(node.input)
-    for graph in subgraphs(node):
-        inner = {name for each in graph.node for name in _reads(each)}.union(info.name for info in graph.output)
-        names += inner - defined_names(graph)
-    return names
-
-
-def in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
-    """The nodes in running order, as near to the file's as can be."""
-    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    needs = [[makers[name] for name in _reads(node) if name in makers] for node in nodes]
-    if all(other < index for index, others in enumerate(needs) for other in others):
-        return nodes
-    sorter = graphlib.TopologicalSorter(dict(enumerate(needs)))
-    try:
-        sorter.prepare()
-    except graphlib.CycleError as error:
-        names = [repr(nodes[index].name or nodes[index].output[0]) for index in error.args[1]]
-        raise GraphError(f"node {names[0]} is on a cycle: " + " -> ".join(names[:12])) from None
-    ready: list[int] = []
-    order = []
-    while sorter.is_active():
-        for index in sorter.get_ready():
-            heapq.heappush(ready, index)
-        sorter.done(index := heapq.heappop(ready))
-        order.append(nodes[index])
-    return order

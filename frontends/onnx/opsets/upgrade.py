@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from npulab.frontends.onnx.draft import Draft, known_numbers
-from npulab.frontends.onnx.schemas import NEWEST
+from npulab.frontends.onnx.opsets.draft import Draft, known_numbers
+from npulab.frontends.onnx.opsets.schemas import NEWEST
 from npulab.ir import Value
 from npulab.ir.core import dtypes
 from npulab.ir.ops.rules import normal_axis, with_dim
