@@ -57,6 +57,8 @@ class Op:
     def __call__(self, builder: Emitter, /, *operands: Any, **attributes: Any) -> Any:
         if not isinstance(builder, Emitter):
             raise InputError(f"{self.name} adds a node, so it takes a builder first; npulab.run runs a graph")
+        if SENT_ALONG[self.name]._body is not self._body:
+            raise InputError(f"{self.name} has been defined again since; use what that definition gave")
         return builder.op(self.name, *operands, **attributes)
 
     def kernel(self, function: Function) -> Function:

@@ -10,22 +10,23 @@ from onnx import AttributeProto, NodeProto, helper, numpy_helper
 
 from npulab.frontends.onnx.opsets.schemas import schema_of
 from npulab.frontends.onnx.protos import domain_of
-from npulab.ir import Node, Value
+from npulab.ir import OPS, Node, Value
 from npulab.ir.core import dtypes
 from npulab.ir.core.graph import DECOMPOSITION
 from npulab.ir.core.marks import ONNX
-from npulab.support.errors import UnsupportedError
 
 _PLAIN_KINDS = [AttributeProto.AttributeType.Value(kind + s) for kind in ("FLOAT", "INT", "STRING") for s in ("", "S")]
 
 
 def op_name(node: NodeProto) -> str:
-    return ".".join(filter(None, (domain_of(node), node.op_type)))
+    """A runtime's own op may have the name of one of ONNX's later ones, and must not be taken for that."""
+    domain = domain_of(node) or ("ai.onnx" if node.op_type in OPS else "")
+    return ".".join(filter(None, (domain, node.op_type)))
 
 
 def can_hold(attributes: Mapping[str, AttributeProto]) -> bool:
     kinds = {attribute.type for attribute in attributes.values()}
-    return DECOMPOSITION not in attributes and kinds <= {*_PLAIN_KINDS, AttributeProto.TENSOR}
+    return attributes.keys().isdisjoint((DECOMPOSITION, ONNX)) and kinds <= {*_PLAIN_KINDS, AttributeProto.TENSOR}
 
 
 def read_attributes(attributes: Mapping[str, AttributeProto], read_tensor: Callable[[Any], Any]) -> dict[str, Any]:
@@ -49,35 +50,44 @@ def _as_text(item: Any) -> Any:
 def source_note(
     node: NodeProto, opset: int, attributes: Mapping[str, AttributeProto], wishes: Sequence[str | None]
 ) -> dict[str, Any]:
-    """What writing the node back takes, beside the node itself."""
+    """What else tells the node's op from others, and what writing it back takes.
+
+    An opaque node has it as an attribute, so that whatever compares nodes sees it. A call has it on its body.
+    """
     schema = schema_of(node.op_type, opset, domain_of(node))
     return {
         "domain": domain_of(node),
+        "op_type": node.op_type,
         "overload": node.overload,
-        "version": opset,
+        "version": opset if domain_of(node) else 0,
         "since": schema.since if schema else 0,
         "kinds": {name: attribute.type for name, attribute in attributes.items()},
         # A node of the IR has no absent outputs.
         "results": [index for index, wish in enumerate(wishes) if wish],
+        "outputs": len(node.output),
     }
 
 
 def note_of(node: Node) -> Mapping[str, Any]:
     """Empty for a node that did not come from ONNX."""
-    return (node.decomposition or node).marks.get(ONNX, {})  # type: ignore[no-any-return]
+    return (node.decomposition.marks if node.decomposition else node.attrs).get(ONNX, {})  # type: ignore[no-any-return]
+
+
+def domain_and_type(node: Node) -> tuple[str, str]:
+    domain, _, op_type = node.op.rpartition(".")
+    return note_of(node).get("domain", domain), note_of(node).get("op_type", op_type)
 
 
 def written_call(node: Node, inputs: Sequence[str], outputs: Sequence[str]) -> NodeProto:
-    note = note_of(node)
-    domain = note.get("domain", node.op.rpartition(".")[0])
+    note, (domain, op_type) = note_of(node), domain_and_type(node)
     places = dict(zip(note.get("results", range(len(outputs))), outputs))
     return NodeProto(
         name=node.name,
         domain=domain or None,
-        op_type=node.op.removeprefix(f"{domain}.") if domain else node.op,
+        op_type=op_type,
         overload=note.get("overload") or None,
         input=inputs,
-        output=[places.get(index, "") for index in range(max(places, default=-1) + 1)],
+        output=[places.get(index, "") for index in range(note.get("outputs", len(outputs)))],
         attribute=_written_attributes(node, note.get("kinds")),
     )
 
@@ -92,8 +102,8 @@ def _written_attributes(node: Node, kinds: Mapping[str, Any] | None) -> Iterator
         kind = kinds[name] if kinds else AttributeProto.INTS if isinstance(item, tuple) and not item else None
         try:
             yield helper.make_attribute(name, item, attr_type=kind)
-        except (TypeError, ValueError):
-            raise UnsupportedError(f"the attribute {name}={item!r} of op {node.op} in ONNX") from None
+        except (TypeError, ValueError):  # the body has its meaning, so this is only there to be read
+            yield helper.make_attribute(name, repr(item))
 
 
 def at_their_places(results: Sequence[Value], wishes: Sequence[str | None]) -> list[Value | None]:

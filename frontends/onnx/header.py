@@ -70,3 +70,9 @@ def _output_shape(declared: Declared | None, inferred: Shape | None, symbols: se
         return said if isinstance(said, str) and not mistaken and not (bound and isinstance(found, int)) else found
 
     return [choose(said, found) for said, found in zip(declared, inferred or [None] * len(declared))]
+
+
+def without_source_functions(graph: Graph) -> Graph:
+    """The graph such that each function is written anew, with no default values for its attributes."""
+    header = graph.marks.get(ONNX)
+    return replace(graph, marks={**graph.marks, ONNX: {**header, "functions": ()}}) if header else graph

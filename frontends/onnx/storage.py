@@ -11,6 +11,7 @@ import onnx.printer
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, StringStringEntryProto, TensorProto
 
+from npulab.frontends.onnx.header import without_source_functions
 from npulab.frontends.onnx.reading.reader import from_onnx
 from npulab.frontends.onnx.tensors import packed_bytes
 from npulab.frontends.onnx.writing.writer import outline, to_onnx
@@ -116,7 +117,7 @@ def _refers_to(model: Path, location: str) -> bool:
 def save_text(graph: Graph, path: Path) -> None:
     if sum(value.type.nbytes for value in graph.constants.values()) > _LARGEST_TEXT:
         raise LimitError(f"cannot write {path}: text holds at most {_LARGEST_TEXT >> 20} MiB of weights; use .onnx")
-    text = onnx.printer.to_text(to_onnx(graph))
+    text = onnx.printer.to_text(to_onnx(without_source_functions(graph)))  # it leaves out a function's defaults
     try:
         onnx.parser.parse_model(text)
     except _TEXT_ERRORS:

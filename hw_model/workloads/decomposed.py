@@ -17,9 +17,11 @@ from npulab.hw_model.templates.search import price
 from npulab.hw_model.templates.work import Matmul, Stream, VectorKernel
 from npulab.hw_model.workloads.describe import describe
 from npulab.hw_model.workloads.launch import DESCRIBERS, Launch, describes
-from npulab.hw_model.workloads.vector import flat_kernel, unknown
-from npulab.ir import Graph, Node, Trait, Value
+from npulab.hw_model.workloads.vector import unknown
+from npulab.ir import OPS, Graph, Node, Trait, Value
+from npulab.ir.analysis.order import without_dead_nodes
 from npulab.ir.build.inlining import inlined
+from npulab.ir.core.graph import DECOMPOSITION
 from npulab.support.errors import InputError
 
 Part = tuple[Node, Launch]
@@ -28,14 +30,13 @@ Part = tuple[Node, Launch]
 @describes(Trait.DECOMPOSED)
 def decomposed(node: Node) -> list[Launch]:
     assert node.decomposition is not None
-    body, _ = settle(inlined(node.decomposition), [value.type for value in node.operands])
+    body, _ = settle(without_dead_nodes(inlined(node.decomposition)), [value.type for value in node.operands])
     outer = dict(zip((value.name for value in body.inputs), node.operands))
     known = known_values(body, [name for name, value in outer.items() if value.is_constant])
     working = [each for each in body.nodes if not is_view(each) and not {v.name for v in each.outputs} <= known]
     parts = [(each, launch) for each in working if any(v.type.size for v in each.outputs) for launch in describe(each)]
-    stages = list(_stages(body, parts)) or [
-        Launch("movement", flat_kernel(node.operands[:1], node.outputs), node.inputs[:1])
-    ]
+    if not (stages := list(_stages(body, parts))):
+        return []
     caveat = next((launch.caveat for _, launch in parts if launch.caveat), "")
     main = max(stages, key=lambda stage: (isinstance(stage.work, Matmul), stage.work.flops * stage.runs))
     reads = [outer.get(_stored(body, value).name) if value else None for value in main.reads]
@@ -51,15 +52,18 @@ def use_own_cost(op: str, rule: Callable[[Node, Chip], float]) -> None:
 
     def cost(node: Node, launch: Launch, chip: Chip) -> KernelCost:
         latency = rule(node, chip)
-        if not isinstance(latency, Real) or not 0 <= latency < math.inf:
+        if not isinstance(latency, Real) or not 0 < latency < math.inf:
             raise InputError(f"the cost rule of {op} must give a time in microseconds, not {latency!r}")
         model = launch.cost(chip) if launch.cost else price(launch.work, chip)
         scale = float(latency) / model.latency_us
         pipes = {pipe: time * scale for pipe, time in model.pipe_us.items()}
         return replace(model, pipe_us=pipes, launch_us=model.launch_us * scale, latency_us=float(latency))
 
-    def described(node: Node) -> list[Launch]:
-        (launch,) = decomposed(node) if node.decomposition else unknown(node)
+    def described(node: Node) -> Sequence[Launch]:
+        launches = decomposed(node) if node.decomposition else unknown(node)
+        if node.attrs.keys() - {DECOMPOSITION} != OPS[op].attributes.keys():
+            return launches  # a file means another op by that name
+        (launch,) = launches or unknown(node)
         return [replace(launch, caveat="it is priced by its own rule", cost=partial(cost, node, launch))]
 
     DESCRIBERS.of(op)(described)

@@ -44,7 +44,10 @@ def _run_body(call: Call, *operands: Array | None) -> list[Array]:
 
 @implements(Trait.DECOMPOSED, runs="host", step=_run_body)
 def own_kernel(call: Call, *operands: Tensor) -> list[Tensor]:
-    results = OWN_KERNELS[call.op](*operands, **call[DECOMPOSITION].marks[MADE_FOR])
+    try:
+        results = OWN_KERNELS[call.op](*operands, **call[DECOMPOSITION].marks[MADE_FOR])
+    except (TypeError, ValueError, IndexError) as error:
+        raise ExecutionError(f"JAX cannot trace its kernel: {str(error).strip().splitlines()[0]}") from error
     results = list(results) if isinstance(results, tuple | list) else [results]
     found, wanted = ([dims.spell(getattr(each, "shape", None)) for each in side] for side in (results, call.results))
     if found != wanted:

@@ -1,7 +1,8 @@
-"""Keeps rewrites from trusting the labels of an ONNX file's input axes.
+"""Keeps rewrites from trusting what an ONNX file only says about sizes.
 
 Two axes that share a label ought to be equally long, but no runtime holds a caller to that, and exporters label the
-lengths of an encoder and a decoder alike. So what is saved must be right for sizes that differ.
+lengths of an encoder and a decoder alike. So what is saved must be right for sizes that differ. The sizes that
+it declares for the results of an opaque node may be stale too.
 """
 
 from __future__ import annotations
@@ -14,12 +15,13 @@ from weakref import WeakKeyDictionary
 from npulab.ir import dims
 from npulab.ir.analysis.inference import alike, reinferred, with_inputs
 from npulab.ir.core.definition import is_opaque
-from npulab.ir.core.graph import Graph, Value
+from npulab.ir.core.graph import Graph, Node, Value
 from npulab.ir.core.marks import ONNX
 from npulab.ir.core.types import TensorType
 from npulab.ir.ops.control import inferred_afresh
+from npulab.ir.ops.rules import unknown_dims
 
-_UNTIED: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
+_UNTIED: WeakKeyDictionary[Graph, Graph | None] = WeakKeyDictionary()
 
 
 def untied_types(types: list[TensorType]) -> list[TensorType]:
@@ -36,13 +38,35 @@ def untied_types(types: list[TensorType]) -> list[TensorType]:
 
 
 def untied(graph: Graph) -> Graph:
-    """The graph as inferred without taking any two input axes for equal. A builder's symbols are promises, and stay."""
-    types = [value.type for value in graph.inputs]
-    if ONNX not in graph.marks or (loose := untied_types(types)) == types:
+    """The graph as inferred without taking two input axes for equal, or an opaque node's sizes as declared.
+
+    What a builder was told is a promise, and stays.
+    """
+    if ONNX not in graph.marks:
         return graph
     if graph not in _UNTIED:
-        _UNTIED[graph] = inferred_afresh(graph, loose)
-    return _UNTIED[graph]
+        types = [value.type for value in graph.inputs]
+        loose, is_open = untied_types(types), any(map(is_opaque, graph.walk()))
+        # None stands for the graph itself, which an entry of its own would keep alive.
+        _UNTIED[graph] = inferred_afresh(_undeclared(graph), loose) if is_open or loose != types else None
+    return _UNTIED[graph] or graph
+
+
+def _undeclared(graph: Graph) -> Graph:
+    def ranked(value: Value) -> Value:
+        return replace(value, type=TensorType(value.dtype, unknown_dims(value.rank)))
+
+    def blurred(node: Node) -> Node:
+        if is_opaque(node):
+            return replace(node, outputs=tuple(map(ranked, node.outputs)))
+        bodies = {
+            name: inferred_afresh(_undeclared(body), [value.type for value in body.inputs])
+            for name, body in node.subgraphs.items()
+            if any(map(is_opaque, body.walk()))
+        }
+        return replace(node, attrs={**node.attrs, **bodies}) if bodies else node
+
+    return replace(graph, nodes=tuple(map(blurred, graph.nodes)))
 
 
 def retied(rewritten: Graph, source: Graph) -> Graph:

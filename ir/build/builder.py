@@ -121,7 +121,10 @@ class Emitter:
         if array.dtype.kind not in "iuf":
             return self.constant(array)
         alone = dtypes.FLOAT32 if has_fractions else dtypes.INT64
-        dtype = peers[0] if peers and (has_fractions or Trait.ELEMENTWISE in op.traits) else alone
+        is_number = (
+            has_fractions or Trait.ELEMENTWISE in op.traits or (Trait.DECOMPOSED in op.traits and not array.ndim)
+        )
+        dtype = peers[0] if peers and is_number else alone
         if dtype in dtypes.INTEGERS and not np.array_equal(array.astype(dtype), array):
             raise InputError(f"{op.name}: {item!r} does not fit {dtype.name}; pass an array of the dtype that you mean")
         return self.constant(array, dtype)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -58,7 +59,10 @@ def define_decomposed(name: str, build: Callable[..., Any]) -> None:
 
 
 def _source(function: Callable[..., Any]) -> tuple[str, str]:
-    return function.__module__, getattr(function, "__qualname__", type(function).__name__)
+    name = getattr(function, "__qualname__", type(function).__name__)
+    if name.endswith("<lambda>"):  # which only its code tells from the next
+        name += f" {zlib.crc32(repr((function.__code__.co_code, function.__code__.co_consts)).encode()):x}"
+    return function.__module__, name
 
 
 @dataclass(frozen=True)
@@ -82,4 +86,8 @@ class _Decomposer:
         results = results if isinstance(results, tuple | list) and results else (results,)
         if strange := [result for result in results if not isinstance(result, Value)]:
             raise ShapeError(f"its function must return what b.op gives, not {type(strange[0]).__name__}")
+        own = {*b.inputs, *(value for node in b.nodes for value in node.outputs)}
+        for value in (*results, *(value for node in b.nodes for value in node.operands)):
+            if value not in own and not value.is_constant:
+                raise ShapeError(f"its function reads {value.name!r} of another graph; make that an operand")
         return replace(b.build(*results), marks={MADE_FOR: attrs})

@@ -66,7 +66,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "DType": as_dtype,
     "Array": lambda item: freeze(np.asarray(item)),
     "Graph": _instance_of(Graph),
-    "Any": freeze,
+    "Any": lambda item: as_dtype(item) if isinstance(item, type) else freeze(item),  # as np.float16 is a type
 }
 REQUIRED = inspect.Parameter.empty
 

@@ -7,7 +7,7 @@ CONTINUOUS_OUTPUT = "_no_padding_continuous_output"
 OUTPUT_REUSES_INPUT = "_output_reuse_input"
 REUSE_DIM = "_reuse_input_on_dim_index"
 
-# On a node behind an opaque one, where the file does not say which dtype that gives.
+# On an opaque node, the results whose dtype the file does not settle. It is true on the nodes behind those.
 GUESSED = "guessed_dtype"
 
 # On values: the byte offset that the memory plan gave.
@@ -16,7 +16,7 @@ OFFSET = "offset"
 # On graphs.
 OPSET = "opset"  # the ONNX opset of the source
 OPSET_LIMIT = "opset_limit"  # the newest opset that the user allows, where that is not the source's
-ONNX = "onnx"  # what the source said about itself, or about a node of an op that the IR lacks
+ONNX = "onnx"  # what the source said about itself. An opaque node has an attribute of this name too
 DEFAULTS = "defaults"  # for each input that may be left out, the array that it then takes
 MADE_FOR = "made_for"  # on a decomposition: the attributes for which it was made
 WIRING_FAULTS = "wiring_faults"  # bad edges that no graph can express, kept for the verifier to report

@@ -34,6 +34,8 @@ class FuseKernels(Pass):
     max_nodes: int = 48
 
     def run(self, graph: Graph, context: Context) -> Graph:
+        for op in dict.fromkeys(node.op for node in graph.nodes if node.decomposition):
+            context.note(f"{op} is lowered through its body, and priced as that from here on")
         source = inlined(specialize(graph, context.shapes))
         chooser = _Chooser(source, load_chip(context.chip), context)
         nodes = [node for group in _groups(source, self.max_nodes) for node in chooser.lowered(group)]

@@ -259,3 +259,34 @@ def test_a_bad_use_names_the_node():
     endless = npulab.define_op("test.npu.Endless")(lambda b, x, z: b.op("test.npu.Endless", x, z))
     with pytest.raises(npulab.LimitError):
         graph_of(endless)
+
+
+def test_a_files_function_may_call_it():
+    text = """g (float[5, 24] x, float[5, 24] z) => (float[5, 24] y) { a = local.F(x, z) y = test.npu.Gated(a, z) }
+    <domain: "local", opset_import: ["" : 17, "test.npu" : 1]>
+    F (u, v) => (w) { w = test.npu.Gated<beta = 1.5>(u, v) }"""
+    model = to_onnx(npulab.load(parse(17, text)))
+    assert_agree(session(model).run(None, FEEDS), [reference(reference(X, Z), Z, 1)])
+
+
+def test_a_body_cannot_reach_into_another_graph():
+    outer = npulab.GraphBuilder().input("x", "float32", ("n", 24))
+    leaky = npulab.define_op("test.npu.Leaky")(lambda b, x, z: b.op("Sub", x, outer))
+    with pytest.raises(npulab.ShapeError, match="of another graph"):
+        graph_of(leaky)
+
+
+def test_an_earlier_handle_never_builds_the_later_body():
+    two, _ = define_scaled(2.0), define_scaled(3.0)
+    with pytest.raises(npulab.InputError, match="defined again"):
+        graph_of(two)
+
+
+def test_numbers_types_and_odd_attributes(tmp_path):
+    @npulab.define_op("test.npu.Narrowed")
+    def narrowed(b, x, factor, *, to=np.float32, pairs=((1, 2), (3,))):
+        return b.op("Cast", b.op("Mul", x, factor), to=to)
+
+    for name in ("m.onnx", "m.npug"):
+        npulab.save(graph_of(lambda b, x, z: narrowed(b, x, 2, to=np.float16)), tmp_path / name)
+        np.testing.assert_array_equal(npulab.run(npulab.load(tmp_path / name), FEEDS)["y"], np.float16(2 * X))

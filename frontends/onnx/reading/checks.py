@@ -25,8 +25,10 @@ def is_native(node: NodeProto) -> bool:
 def is_known(node: NodeProto, opsets: Mapping[str, int], local: Mapping[Key, FunctionProto]) -> bool:
     """Whether the IR, the model or ONNX's schema says what the op means."""
     opset = opsets.get(domain_of(node), 0)
-    if is_native(node) or key_of(node) in local:
+    if key_of(node) in local:
         return True
+    if is_native(node):  # CANN's ops have no schema, and a runtime's own may be older than ONNX's of that name
+        return bool(schema_of(node.op_type, opset)) or not schema_of(node.op_type, NEWEST)
     return bool(schema_of(node.op_type, opset, domain_of(node)) and functions.schema_with_body(node, opset))
 
 
@@ -39,8 +41,6 @@ def supported_schema(node: NodeProto, opsets: Mapping[str, int]) -> Schema | Non
     if opset > NEWEST:
         raise UnsupportedError(f"opset {opset} (the newest is {NEWEST})")
     schema, oldest = schema_of(op, opset), schema_of(op, OLDEST)
-    if schema is None and schema_of(op, NEWEST):
-        raise UnsupportedError(f"op {op} in opset {opset}, where ONNX does not have it")
     if schema and oldest and schema.since < oldest.since:
         raise UnsupportedError(f"op {op} in opset {opset} (it is read from opset {oldest.since} on)")
     return schema

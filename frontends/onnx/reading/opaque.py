@@ -52,8 +52,8 @@ class OpaqueNodes:
         self.guessed.update(name for name, each in zip(filter(None, node.output), found) if each.is_guessed)
         names = map(body.value_names.fresh, filter(None, draft.outputs))
         outputs = tuple(Value(name, self._bindable(each.type)) for name, each in zip(names, found))
-        note = foreign.source_note(node, draft.opset, attributes, draft.outputs)
-        marks = {ONNX: note | {"guessed": [each.is_guessed for each in found]}}
+        attrs[ONNX] = foreign.source_note(node, draft.opset, attributes, draft.outputs)
+        marks = {GUESSED: guesses} if (guesses := [at for at, each in enumerate(found) if each.is_guessed]) else {}
         body.append(Node(body.node_names.fresh(draft.name), op, tuple(draft.inputs), outputs, attrs, marks=marks))
         return foreign.at_their_places(outputs, draft.outputs)
 

@@ -11,7 +11,7 @@ from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TensorPro
 from npulab.frontends.onnx.foreign import note_of
 from npulab.frontends.onnx.protos import Key, key_of, opsets_of, walk
 from npulab.frontends.onnx.reading.reader import Reader
-from npulab.ir import Graph, Node
+from npulab.ir import OPS, Graph, Node
 from npulab.ir.core.marks import ONNX
 from npulab.ir.ops.control import with_typed_bodies
 from npulab.support.errors import NpulabError
@@ -51,6 +51,9 @@ class FunctionTable:
     def _means_the_same(self, node: Node, call: NodeProto) -> bool:
         function, body = self._source.functions.get(key_of(call)), with_typed_bodies(node).decomposition
         if function is None or body is None or not (results := note_of(node).get("results")):
+            return False
+        # An op that is known here alone needs a function too, which the source lacks.
+        if any(each.op in OPS and each.decomposition for each in body.walk()):
             return False
         attributes = {each.name: each for each in call.attribute}
         try:

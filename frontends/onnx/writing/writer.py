@@ -10,7 +10,7 @@ from typing import Any
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from npulab.frontends.onnx.annotations import annotated_values, write_annotations
-from npulab.frontends.onnx.foreign import note_of, written_call
+from npulab.frontends.onnx.foreign import domain_and_type, note_of, written_call
 from npulab.frontends.onnx.header import output_shapes, with_repeated_outputs, write_header
 from npulab.frontends.onnx.opsets.downgrade import TooOld
 from npulab.frontends.onnx.opsets.schemas import schema_of
@@ -24,7 +24,7 @@ from npulab.ir.build.inlining import inlined
 from npulab.ir.core import dtypes
 from npulab.ir.core.definition import is_opaque
 from npulab.ir.core.layout import uses_layouts
-from npulab.ir.core.marks import ONNX
+from npulab.ir.core.marks import GUESSED, ONNX
 from npulab.ir.formats.opset import opsets_of
 from npulab.support.errors import InputError, UnsupportedError
 
@@ -126,7 +126,9 @@ class _Writer:
                 source, name = name, self.names.fresh(f"{value.name}/result")
                 proto.node.add(op_type="Identity", input=[source], output=[name])
             given.add(name)
-            proto.output.append(_info(name, value, None if value.shape is None else [None] * len(value.shape)))
+            maker, shape = graph.producers.get(value.name), None if value.shape is None else [None] * len(value.shape)
+            is_guessed = maker is not None and GUESSED in maker.marks
+            proto.output.append(ValueInfoProto(name=name) if is_guessed else _info(name, value, shape))
         _annotate(graph, proto, names)
         return proto
 
@@ -149,19 +151,18 @@ class _Writer:
             self.functions.define(node, call, partial(self._function, node, call))
         elif node.decomposition:
             self._require_opset(note["since"], node)
-        elif not call.domain and (schema := schema_of(node.op, self.opset)) and schema.since != note["since"]:
-            self.missing.add(f"op {node.op} in another opset than its own, {note['version']}")
+        elif not call.domain and (schema := schema_of(call.op_type, self.opset)) and schema.since != note["since"]:
+            self.missing.add(f"op {node.op} in another opset than its source's")
         place.proto.node.append(call)
         # Nothing else could tell a reader these types.
-        ends = {value.name for value in place.graph.outputs} if "guessed" in note else ()
-        for value, is_guessed in zip(node.outputs, note.get("guessed", ())):
-            if not is_guessed and value.name not in ends:
+        for index, value in enumerate(() if node.decomposition else node.outputs):
+            if index not in node.marks.get(GUESSED, ()) and value not in place.graph.outputs:
                 place.proto.value_info.append(_info(place.names[value.name], value, value.shape))
 
     def _function(self, node: Node, call: NodeProto) -> FunctionProto:
         assert node.decomposition is not None
         # Within a function onnxruntime ignores a call's overload, and runs another body. So none is left to call.
-        body = inlined(replace(node.decomposition, marks={}), lambda each: "." in each.op)
+        body = inlined(replace(node.decomposition, marks={}), lambda each: bool(domain_and_type(each)[0]))
         fresh = Names(body.values).fresh
         body = name_outputs(body, [fresh("result") for _ in node.outputs])
         inner, proto = _Writer(body, self.opset, self.functions), GraphProto()

@@ -106,3 +106,56 @@ def test_attributes_and_absent_outputs_of_an_undefined_op_survive(tmp_path):
     source.graph.node[0].CopyFrom(node)
     npulab.save(npulab.load(source), tmp_path / "m.npug")
     assert to_onnx(npulab.load(tmp_path / "m.npug")).graph.node[0] == node
+
+
+def test_opaque_nodes_that_give_other_results_are_not_equivalent():
+    text = (
+        "g (float[2, 8] x, float[8] g) => (float[2, 1] y) {{ o, {} = com.microsoft.SkipLayerNormalization(x, x, g) }}"
+    )
+    mean, deviation = (npulab.load(vendor(text.format(outputs))) for outputs in ("y", '"", y'))
+    assert npulab.check(mean, deviation).status == "inconclusive"
+
+
+def test_a_change_that_rests_on_a_guessed_dtype_is_not_equivalent():
+    text = (
+        "g (uint8[4] x, float s) => (float[4] y) {{ d = com.microsoft.DequantizeLinear(x, s) {} y = Cast<to = 1>(u) }}"
+    )
+    cut, whole = (npulab.load(vendor(text.format(node))) for node in ("u = Cast<to = 2>(d)", "u = Identity(d)"))
+    assert npulab.check(cut, whole).status == "inconclusive"
+
+
+def test_a_guess_is_remembered_behind_a_branch():
+    branch = "{0}_branch = b () => ({0}_d) {{ {0}_d = com.microsoft.DequantizeLinear(x, s) }}"
+    source = vendor(f"""g (uint8[4] x, float s, bool c) => (float[4] y) {{
+      d = If(c) <{branch.format("then")}, {branch.format("else")}> u = Cast<to = 2>(d) y = Cast<to = 1>(u) }}""")
+    feeds = {"x": np.uint8([1, 3, 5, 7]), "s": np.array(0.5, "f"), "c": np.array(True)}
+    assert_agree(session(optimized(source)).run(None, feeds), session(source).run(None, feeds))
+
+
+def test_a_stale_size_behind_an_opaque_node_is_not_folded():
+    source = vendor("g (float[n, 8] x) => (int64[2] y) <float[1, 8] t> { t = com.microsoft.Gelu(x) y = Shape(t) }")
+    assert session(optimized(source)).run(None, {"x": np.ones((4, 8), "f")})[0].tolist() == [4, 8]
+
+
+def test_a_runtimes_op_under_a_later_name_of_onnx_is_opaque():
+    source = parse(
+        12, "g (float[2, 8] x, float[8] g) => (float[2, 8] y) { i = Identity(x) y = LayerNormalization(i, g) }"
+    )
+    feeds = random_feeds(npulab.load(source))
+    assert_agree(session(optimized(source)).run(None, feeds), session(source).run(None, feeds))
+
+
+def test_text_keeps_a_functions_default_attributes(tmp_path):
+    npulab.save(npulab.load(source := parse(17, FUNCTIONS)), tmp_path / "m.onnxtxt")
+    feeds = {"x": np.float32([[-1, 2, -3, 4]])}
+    assert_agree(npulab.run(npulab.load(tmp_path / "m.onnxtxt"), feeds).values(), session(source).run(None, feeds))
+
+
+def test_a_call_may_leave_out_its_last_result():
+    round_trip(
+        parse(
+            17,
+            """g (float[2] x) => (float[2] y) { y, "" = local.Both(x) }
+    <domain: "local", opset_import: ["" : 17]> Both (v) => (a, b) { a = Neg(v) b = Abs(v) }""",
+        )
+    )

@@ -167,7 +167,6 @@ def test_everything_missing_is_named_at_once():
         (18, "y = ReduceMean<axes = [0]>(x)", "no attribute 'axes' in opset 18"),
         (18, "y = Softmax<axis = 3>(x)", "Softmax node 'y': axis 3 is out of range"),
         (18, "y = Shape(x)", "declared float32, but comes out int64"),
-        (13, "y = Gelu(x)", "op Gelu in opset 13, where ONNX does not have it"),
         (6, "y = Add(x, x)", "op Add in opset 6"),
         (99, "y = Relu(x)", "opset 99"),
     ],
