@@ -13,4 +13,4 @@ __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 # What the IR offers to the folders above it, but cannot know itself.
 _Graph._repr_svg_ = lambda graph: _viz.draw(graph).svg
-_Node.first_opset = lambda node, start: _import("npulab.frontends.onnx.opsets.spelling").first_opset(node, start)
+_Node.onnx_spelling = lambda node, start: _import("npulab.frontends.onnx.opsets.spelling").opset_and_length(node, start)

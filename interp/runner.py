@@ -12,6 +12,7 @@ from npulab.interp.jit.staging import run_jit
 from npulab.interp.memory.machine import run_memory
 from npulab.interp.step.nodes import require_runnable, run_steps
 from npulab.ir import Array, Graph, verify
+from npulab.ir.analysis.labels import untied
 from npulab.support.errors import InputError
 
 MODES = ("step", "jit", "memory")
@@ -39,7 +40,11 @@ def run(
     if unknown := [name for name in keep if name not in graph.values]:
         raise InputError(f"the graph has no value named {unknown[0]!r}")
     require_runnable(graph)
-    feeds = read_feeds(graph, {} if inputs is None else inputs)
+    try:
+        feeds = read_feeds(graph, {} if inputs is None else inputs)
+    except InputError:
+        # As in any runtime, axes that a file only labels alike may differ.
+        feeds = read_feeds(graph := untied(graph), {} if inputs is None else inputs)
     if mode == "memory":
         results = run_memory(graph, feeds, wide=wide, strict=strict)
     elif mode == "jit":

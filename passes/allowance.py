@@ -1,4 +1,4 @@
-"""What the built-in passes of one pipeline may spend between them: opsets, and bytes of weights."""
+"""What the built-in passes of one pipeline may spend between them: opsets, bytes of weights, and last bits."""
 
 from __future__ import annotations
 
@@ -15,32 +15,55 @@ _SHARE = 32
 
 
 class Allowance:
-    def __init__(self, graph: Graph, stays_onnx: bool = True, spare_bytes: int | None = None) -> None:
+    """It remembers what it has refused, so that the user can be told how to allow that."""
+
+    def __init__(
+        self, graph: Graph, stays_onnx: bool = True, spare_bytes: int | None = None, regroup: bool = False
+    ) -> None:
         self.opsets = opsets_of(graph) if stays_onnx else Opsets(0, None)
         weights = sum(value.type.nbytes for value in graph.constants.values())
-        self.spare_bytes = min(_LEAST_GROWTH + weights // _SHARE, _MOST_GROWTH) if spare_bytes is None else spare_bytes
+        usual = min(_LEAST_GROWTH + weights // _SHARE, _MOST_GROWTH)
+        self.spare_bytes = self._all_bytes = usual if spare_bytes is None else spare_bytes
+        self._regroup = regroup
         # For each op that was held back, and the opset that it needs: the first operands of such nodes.
         self._wanted: dict[tuple[int, str], set[str]] = defaultdict(set)
+        self._held_back: dict[str, None] = {}
 
-    def admits(self, replaced: Node, added: Sequence[Node]) -> bool:
-        """Whether the model can still be saved in its opset with these nodes."""
+    def admits(self, replaced: Node, added: Sequence[Node], dropped: int) -> bool:
+        """Whether the model's opset can spell these nodes, in no more nodes than they are or than they replace."""
         first, last = self.opsets
-        for node in added if last else ():
-            needed = Node.first_opset(node, first)
-            if last and needed and needed > last:
+        if last is None:
+            return True
+        count = 0
+        for node in added:
+            needed, nodes = Node.onnx_spelling(node, first) or (first, 1)
+            count += nodes
+            if needed > last:
                 if node.op != replaced.op:
                     self._wanted[needed, node.op].add(node.operands[0].name)
                 return False
-        return True
+        return count <= max(len(added), dropped)
 
     def spend(self, size: int) -> bool:
-        """Take so many bytes, if they are left. What a rewrite saves is not there to be spent by another."""
+        """Take so many bytes, if they are left. What a rewrite saves gives back only what others have taken."""
         if size > self.spare_bytes:
             return False
-        self.spare_bytes -= max(size, 0)
+        self.spare_bytes = min(self.spare_bytes - size, self._all_bytes)
         return True
 
+    def may_regroup(self, pass_name: str) -> bool:
+        """Whether a pass may move the last bits of floats that feed a discontinuous op."""
+        if not self._regroup:
+            self._held_back[pass_name] = None
+        return self._regroup
+
     def advice(self) -> list[str]:
-        """What a later opset would have allowed."""
-        gains = [f"{len(at)} {op} (--opset {opset})" for (opset, op), at in sorted(self._wanted.items())]
-        return [f"kept opset {self.opsets.last}; a later one would fuse {', '.join(gains)}"] if gains else []
+        lines = []
+        if gains := [f"{len(at)} {op} (--opset {opset})" for (opset, op), at in sorted(self._wanted.items())]:
+            lines.append(f"kept opset {self.opsets.last}; a later one would fuse {', '.join(gains)}")
+        if self._held_back:
+            lines.append(
+                f"{', '.join(self._held_back)} left alone what feeds a discontinuous or unknown op, where a last bit "
+                "can flip a result; --regroup accepts that"
+            )
+        return lines

@@ -48,6 +48,7 @@ def optimize(
     shapes: Shapes | None = None,
     *,
     opset: int | None = None,
+    regroup: bool = False,
     engines: Sequence[Engine] = (),
     strict: bool = False,
     special_values: bool = False,
@@ -62,8 +63,9 @@ def optimize(
     Without `passes` the built-in engines, and your `engines`, lower the graph `to` a level. A pass that changes
     results raises EquivalenceError. One whose check is inconclusive is rolled back, or with `strict` raises
     InconclusiveError, as it does where the level cannot be reached without it. The built-in passes keep to the source's
-    ONNX opset, unless `opset` allows a later one. The checker's options are those of `check`; `budget` is for each
-    pass. `progress` is called before each pass with its name, its number from 0, and the count.
+    ONNX opset, unless `opset` allows a later one, and leave alone the floats that feed a discontinuous op, unless
+    `regroup` is set. The checker's options are those of `check`; `budget` is for each pass.
+    `progress` is called before each pass with its name, its number from 0, and the count.
     """
     if not isinstance(graph, Graph):
         verify(graph)
@@ -79,7 +81,7 @@ def optimize(
     if to != "graph":
         input_shapes(graph, shapes)
     start, checker = Snapshot(graph, load_chip(chip), shapes), Checker(settings) if check else None
-    run = _Run(start, to, checker, strict, special_values)
+    run = _Run(start, to, Allowance(graph, stays_onnx=to == "graph", regroup=regroup), checker, strict, special_values)
     for number, each in enumerate(chosen):
         if progress:
             progress(each.name, number, len(chosen))
@@ -97,11 +99,17 @@ def _require_runnable_sizes(graph: Graph) -> None:
 
 class _Run:
     def __init__(
-        self, start: Snapshot, level: str, checker: Checker | None, strict: bool, special_values: bool
+        self,
+        start: Snapshot,
+        level: str,
+        allowance: Allowance,
+        checker: Checker | None,
+        strict: bool,
+        special_values: bool,
     ) -> None:
         self.start = self.current = start
         self.checker, self.strict, self.special_values = checker, strict, special_values
-        self.level, self.allowance = level, Allowance(start.graph, stays_onnx=level == "graph")
+        self.level, self.allowance = level, allowance
         self.steps: list[Step] = []
 
     def apply(self, each: Pass) -> None:

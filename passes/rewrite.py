@@ -12,7 +12,6 @@ from npulab.ir import Emitter, Graph, Node, TensorType, Trait, Value, has_trait
 from npulab.ir.analysis.inference import with_inputs
 from npulab.ir.build.builder import name_outputs
 from npulab.ir.core.definition import is_opaque
-from npulab.ir.core.types import MAX_CARRIED
 from npulab.ir.ops.control import fits_attributes
 from npulab.passes.base import Context, Pass
 from npulab.support.errors import GraphError
@@ -22,6 +21,7 @@ Rule: TypeAlias = Callable[[Node, "Rewriter"], Replacement]
 Finding = TypeVar("Finding")
 _MAX_SWEEPS = 64
 _MAX_GROWTH = 64
+_BYTES_OF_A_NODE = 64
 
 
 class Effect(NamedTuple):
@@ -215,7 +215,7 @@ class Rewriter(Emitter):
 
 
 def _weight(constant: Value) -> int:
-    return constant.type.nbytes if constant.type.size > MAX_CARRIED else 0
+    return constant.type.nbytes if constant.type.nbytes > _BYTES_OF_A_NODE else 0
 
 
 def _held_weights(node: Node) -> int:

@@ -42,6 +42,9 @@ def command(
     opset: Annotated[
         int | None, typer.Option(metavar="N", help="The newest ONNX opset to use. By default it is the source's.")
     ] = None,
+    regroup: Annotated[
+        bool, typer.Option("--regroup", help="Also fuse and fold floats that feed an ArgMax, a quantizer or the like.")
+    ] = False,
     freeze_defaults: options.FreezeOption = False,
     passes: Annotated[
         list[str] | None,
@@ -90,6 +93,7 @@ def command(
                 chip,
                 shapes,
                 opset=opset,
+                regroup=regroup,
                 strict=strict,
                 special_values=special_values,
                 inputs=samples,

@@ -19,7 +19,7 @@ _PLAIN_KINDS = [AttributeProto.AttributeType.Value(kind + s) for kind in ("FLOAT
 
 
 def op_name(node: NodeProto) -> str:
-    """A runtime's own op may have the name of one of ONNX's later ones, and must not be taken for that."""
+    """An old op, or a runtime's own, may have the name of one of the IR's, and must not be taken for that."""
     domain = domain_of(node) or ("ai.onnx" if node.op_type in OPS else "")
     return ".".join(filter(None, (domain, node.op_type)))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from onnx import ModelProto, helper
@@ -17,7 +18,7 @@ from npulab.ir.core.marks import ONNX
 _FIELDS = ("producer_name", "producer_version", "domain", "model_version", "doc_string")
 
 
-def read_header(model: ModelProto, graph: Graph) -> dict[str, Any]:
+def read_header(model: ModelProto, graph: Graph, path: Path | None) -> dict[str, Any]:
     return {
         "fields": {name: item for name in _FIELDS if (item := getattr(model, name)) and not isinstance(item, bytes)},
         "metadata": {entry.key: entry.value for entry in model.metadata_props},
@@ -28,7 +29,7 @@ def read_header(model: ModelProto, graph: Graph) -> dict[str, Any]:
         "versions": (model.ir_version, opsets_of(model).get("")),
         "imports": {domain: version for domain, version in opsets_of(model).items() if domain},
         "functions": [function.SerializeToString() for function in model.functions],
-        "notes": read_annotations(model.graph),
+        "notes": read_annotations(model.graph, path),
     }
 
 

@@ -7,6 +7,11 @@ from npulab.ir.core.dtypes import REALS
 from npulab.ir.core.graph import Graph, Node, Value
 from npulab.ir.ops.control import static_operands
 
+# Discontinuous, but no last bit decides them.
+_CLASSIFIERS = ("IsNaN", "IsInf")
+# The operand at whose zero, or one, an op has a pole or stops being defined.
+_EDGES = {"Div": 1, **dict.fromkeys(("Sqrt", "Log", "Log1p", "Pow", "Reciprocal", "Acos", "Asin", "Acosh", "Atanh"), 0)}
+
 
 def is_discontinuous(node: Node) -> bool:
     if node.decomposition:
@@ -15,32 +20,43 @@ def is_discontinuous(node: Node) -> bool:
     return truncates or has_trait(node, Trait.DISCONTINUOUS)
 
 
-def fragile_values(graph: Graph, outputs_too: bool = False, stop_at: Trait = Trait.NONE) -> set[str]:
-    """The floats that feed a discontinuous op, by any path without an op that has one of the traits `stop_at`.
-
-    `outputs_too` says that the graph's own results feed one.
-    """
+def fragile_values(graph: Graph, outputs_too: bool = False) -> set[str]:
+    """The floats that feed a discontinuous op by any path. `outputs_too` says that the graph's results feed one."""
     fragile = {value.name for value in graph.outputs if outputs_too and value.dtype in REALS}
     for node in reversed(graph.nodes):
-        hands_on = any(value.name in fragile for value in node.outputs)
-        reached = node.operands if hands_on and not has_trait(node, Trait.SHAPE_ONLY | stop_at) else _deciding(node)
-        fragile.update(value.name for value in reached if value.dtype in REALS)
+        hands_on = any(value.name in fragile for value in node.outputs) and not has_trait(node, Trait.SHAPE_ONLY)
+        fragile.update(v.name for v in (node.operands if hands_on else _deciding(node, graph)) if v.dtype in REALS)
     return fragile
 
 
-def has_fragile_results(holder: Node, fragile: set[str]) -> bool:
+def has_fragile_results(holder: Node, graph: Graph, fragile: set[str]) -> bool:
     """Whether the results of the graphs that a node holds feed a discontinuous op: after it, or in its next round."""
-    return any(value.name in fragile for value in holder.outputs) or (holder.op != "If" and bool(_deciding(holder)))
+    goes_round = holder.op != "If" and bool(_deciding(holder, graph))
+    return goes_round or any(value.name in fragile for value in holder.outputs)
 
 
-def _deciding(node: Node) -> list[Value]:
+def _deciding(node: Node, graph: Graph) -> list[Value]:
     """The float operands of which a tiny change can flip the node's result, or its shape."""
     if node.subgraphs:
-        jumps = any(_deciding(inner) for body in node.subgraphs.values() for inner in body.nodes)
+        jumps = any(_deciding(inner, body) for body in node.subgraphs.values() for inner in body.nodes)
         return list(node.operands) if jumps else []
-    jumps = is_opaque(node) or is_discontinuous(node)
-    return [
-        value
-        for index, value in enumerate(node.inputs)
-        if value and value.dtype in REALS and (jumps or index in static_operands(node))
-    ]
+    if node.op == "Pow" and not node.operands[1].is_constant:  # a negative base takes only whole exponents
+        return [*_cancelling(node, graph), node.operands[1]]
+    if node.op in _EDGES:
+        return _cancelling(node, graph)
+    jumps = is_opaque(node) or (is_discontinuous(node) and node.op not in _CLASSIFIERS)
+    static = static_operands(node)
+    return [value for at, value in enumerate(node.inputs) if value and value.dtype in REALS and (jumps or at in static)]
+
+
+def _cancelling(node: Node, graph: Graph) -> list[Value]:
+    """The terms of a difference from a constant, where one bit turns 0 into a NaN, as in Sqrt(15 - x)."""
+    maker = graph.producers.get(node.operands[_EDGES[node.op]].name)
+    if (
+        maker is None
+        or maker.op not in ("Add", "Sub")
+        or (node.op == "Pow" and node.operands[1].elements in ((2,), (3,)))
+    ):
+        return []
+    constants = [value.data for value in maker.operands if value.data is not None]
+    return list(maker.operands) if any(maker.op == "Sub" or (data < 0).any() for data in constants) else []

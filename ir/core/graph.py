@@ -116,11 +116,11 @@ class Value:
 
 
 class Origin(NamedTuple):
-    """Where a node came from that was taken out of a function or a fused kernel."""
+    """Where a node came from: the function or fused kernel that held it, or the node of which it is a changed copy."""
 
-    node: str  # the node that held it, with its op
+    node: str
     op: str
-    inner: str  # its own name in there
+    inner: str  # its own name in there; empty for a copy
 
 
 @final
@@ -139,8 +139,8 @@ class Node:
     marks: Mapping[str, Any] = field(default_factory=lambda: NOTHING)
     origin: Origin | None = None
 
-    # The first ONNX opset, from the given one on, that can spell a node. The package sets it, for the passes to ask.
-    first_opset: ClassVar[Callable[[Node, int], int | None]]
+    # The first ONNX opset, from the given one on, that can spell a node, and in how many nodes. The package sets it.
+    onnx_spelling: ClassVar[Callable[[Node, int], tuple[int, int] | None]]
 
     def __post_init__(self) -> None:
         for name in ("inputs", "outputs", "after"):

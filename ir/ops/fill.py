@@ -8,7 +8,7 @@ import numpy as np
 
 from npulab.ir import dims
 from npulab.ir.core.definition import Trait, define
-from npulab.ir.core.dtypes import FLOAT32, FLOAT64, INTEGERS, NUMBERS, Array, DType
+from npulab.ir.core.dtypes import FLOAT32, INTEGERS, NUMBERS, Array, DType
 from npulab.ir.core.graph import Value
 from npulab.ir.core.types import MAX_CARRIED, TensorType
 from npulab.ir.dims import Dim
@@ -38,8 +38,7 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
         if isinstance(count, int) and count <= MAX_CARRIED:
             return carrying(dtype, (count,), [first + index * step for index in range(count)])
     else:
-        with np.errstate(over="ignore"):  # onnxruntime rounds the span, but not the quotient
-            steps = float(last - first if dtype == FLOAT64 else np.float32(last - first)) / step
+        steps = (last - first) / step  # in float64, as onnxruntime does
         require(math.isfinite(steps), "the bounds are not finite")
         count = max(math.ceil(steps), 0)
     return TensorType(dtype, (count,))

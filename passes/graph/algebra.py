@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npulab.ir import Node, Trait, Value
+from npulab.ir import Node, Value
 from npulab.ir.core import dtypes
 from npulab.passes.graph.matching import (
     WIDE_FLOATS,
@@ -29,8 +29,10 @@ class Algebra(TensorRewrite):
     """Spell out small powers, join constant factors and clips, and move a negation into its reader."""
 
     name = "algebra"
-    rounding_fades_at = Trait.NONE  # these rules gain too little to take any risk for
     changes_special_values = True  # runtimes differ in what Clip and Relu make of NaN and infinity
+
+    def moves_last_bits(self, node: Node) -> bool:
+        return node.op in ("Mul", "Div") or (node.op == "Pow" and uniform(node.operands[1]) not in (1, 2))
 
     def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
         match node.op:

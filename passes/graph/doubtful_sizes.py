@@ -2,7 +2,8 @@
 
 A Reshape reads a 0 in its target as "copy the input's size". Inference takes a computed entry `n` to mean n, which
 fails when n is 0 and the input has another size there. Inference also takes sizes never to wrap, which a large
-multiple of one in int32 may do. Rules that lean on sizes stay clear of what follows from either.
+multiple of one in int32 may do, and runtimes disagree on a few sizes. Rules that lean on sizes stay clear of what
+follows from any of these.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 from npulab.ir import Graph, Node, SymDim, Value, dims
 from npulab.ir.core import dtypes
 from npulab.ir.ops.rules import size_list
+from npulab.passes.graph.portable import has_disputed_size
 from npulab.passes.rewrite import Rewriter
 
 
@@ -29,7 +31,8 @@ def _doubted_given(graph: Graph, nonzero: set[dims.Atom]) -> set[str]:
     values: set[str] = set()
     for node in graph.nodes:
         follows = any(value.name in values for value in node.operands)
-        if follows or any(map(_may_wrap, node.outputs)) or (node.op == "Reshape" and _may_copy(node, nonzero)):
+        is_open = has_disputed_size(node) or any(map(_may_wrap, node.outputs))
+        if follows or is_open or (node.op == "Reshape" and _may_copy(node, nonzero)):
             nodes.add(node.name)
             values.update(value.name for value in node.outputs)
     return nodes

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npulab.ir import Array, Node, TensorType, Value
-from npulab.passes.graph.matching import AFFINE, WIDE_FLOATS, either_order, operand, with_attrs
+from npulab.passes.graph.matching import AFFINE, WIDE_FLOATS, either_order, operand, rounds_on_purpose, with_attrs
 from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
@@ -109,8 +109,8 @@ def _step(node: Node, layer: _Layer) -> tuple[Array | None, Array | None] | None
     if step is None or row is None:
         return None
     # A tiny constant is a guard, as in log(y + 1e-9), and inside the bias it would round away.
-    is_tiny = step[1].size == 1 and layer.bias is not None and (abs(row) < 2**-12 * abs(layer.bias)).any()
-    if is_tiny and node.op in ("Add", "Sub"):
+    is_tiny = layer.bias is not None and np.mean(abs(row) < 2**-12 * abs(layer.bias)) > (step[1].size > 1) / 2
+    if node.op in ("Add", "Sub") and (is_tiny or rounds_on_purpose(row)):
         return None
     return {"Mul": (row, None), "Div": (1 / row, None), "Add": (None, row), "Sub": (None, -row)}[node.op]
 

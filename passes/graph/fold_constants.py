@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from npulab.interp import run_node, running
 from npulab.ir import Array, Graph, Node, TensorType, Value
 from npulab.ir.analysis.effects import is_repeatable
+from npulab.ir.core.dtypes import INDICES
 from npulab.ir.core.marks import NO_TASK
 from npulab.ir.core.types import MAX_CARRIED
 from npulab.passes.allowance import Allowance
@@ -115,7 +116,7 @@ def as_constants(node: Node, results: Sequence[Array | TensorType], rw: Rewriter
 def _widens_weights(node: Node) -> bool:
     """Weights are stored narrow on purpose."""
     source = node.operands[0].type if node.op == "Cast" else None
-    return source is not None and source.size > MAX_CARRIED and node.output.type.nbytes > source.nbytes
+    return source is not None and source.dtype not in INDICES and node.output.type.nbytes > source.nbytes > 8
 
 
 def _padding(node: Node) -> int:

@@ -27,6 +27,7 @@ class Gelu(TensorRewrite):
 
     name = "gelu"
     fuses = True
+    changes_special_values = True  # the pieces may overflow where the op does not
 
     def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
         if node.op not in ("Mul", "Div", "Add") or node.output.dtype != dtypes.FLOAT32:

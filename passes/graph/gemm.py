@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from npulab.ir import Node, Value
-from npulab.passes.graph.matching import WIDE_FLOATS, either_order, keeps_shape
+from npulab.passes.graph.matching import WIDE_FLOATS, either_order, keeps_shape, rounds_on_purpose
 from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.graph.transposes import permutation
 from npulab.passes.rewrite import Replacement, Rewriter
@@ -25,7 +25,8 @@ class Gemm(TensorRewrite):
         for result, bias in either_order(node):
             inner = rw.producer(result, "MatMul", "Gemm", sole_use=True)
             # Gemm's bias broadcasts one way only.
-            if inner and _multiplies_matrices(inner) and len(inner.operands) == 2 and keeps_shape(result, bias):
+            fits = keeps_shape(result, bias) and not rounds_on_purpose(bias.data)
+            if inner and _multiplies_matrices(inner) and len(inner.operands) == 2 and fits:
                 return rw.add("Gemm", [*inner.operands, bias], {**inner.attrs, "beta": 1.0})
         return None
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from npulab.ir import Array, Dim, Node, Shape, Value
 from npulab.ir.core import dtypes
+from npulab.ir.core.graph import Origin
 from npulab.passes.rewrite import Rewriter
 
 AFFINE = ("Add", "Sub", "Mul", "Div")
@@ -74,4 +75,10 @@ def reshape_target(x: Value, shape: Sequence[Dim]) -> tuple[list[int], int] | No
 
 def with_attrs(rw: Rewriter, node: Node, inputs: Sequence[Any], **changes: Any) -> Node:
     """A node like this one, on other inputs and inferred afresh."""
-    return rw.add(node.op, inputs, {**node.attrs, **changes}, outputs=len(node.outputs))
+    origin = node.origin or Origin(node.name, node.op, "")
+    return rw.add(node.op, inputs, {**node.attrs, **changes}, outputs=len(node.outputs), origin=origin)
+
+
+def rounds_on_purpose(addend: Array | None) -> bool:
+    """Adding a huge number and taking it off again rounds to whole numbers, as long as nothing else is in that sum."""
+    return addend is not None and bool((abs(addend) >= 2**20).any())

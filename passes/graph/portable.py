@@ -10,6 +10,7 @@ from npulab.interp import run_node
 from npulab.interp.step.nodes import widen
 from npulab.ir import Array, Node, Trait, has_trait
 from npulab.ir.core import dtypes
+from npulab.passes.graph.matching import operand
 
 # IEEE 754 fixes every bit of these. Runtimes differ in the last bits of all other arithmetic.
 _CORRECTLY_ROUNDED = (
@@ -22,6 +23,9 @@ _SUMS = ("Sum", "Mean", "ReduceSum", "ReduceMean", "CumSum", "Einsum")
 # Where the terms of a sum are this many times larger than it, their order decides its leading digits.
 _CANCELLED = 1024
 _ROUNDING_UNITS = 64
+# Runtimes approximate these, and keep no digit of the tail that starts about so far below 0.
+_APPROXIMATED = ("Sigmoid", "Softplus", "Gelu", "Mish", "Swish")
+_FAR = 8
 
 
 def is_correctly_rounded(node: Node) -> bool:
@@ -33,10 +37,10 @@ def is_portable(node: Node, results: Sequence[Array]) -> bool:
     operands = [value.data for value in node.operands if value.data is not None]
     if node.op in ("ScatterElements", "ScatterND") and node.attrs["reduction"] == "none":
         return _writes_each_place_once(node, operands)
-    if _only_copies(node):
-        return True
     if node.subgraphs or _is_left_open(node, operands):  # nothing is known of the values in a body
         return False
+    if _only_copies(node):
+        return True
     floats = [array for array in (*operands, *results) if array.dtype in dtypes.REALS]
     if any(np.isnan(array).any() or _is_subnormal(array, array.dtype).any() for array in floats):
         return False
@@ -53,11 +57,32 @@ def is_portable(node: Node, results: Sequence[Array]) -> bool:
 
 def _is_left_open(node: Node, operands: Sequence[Array]) -> bool:
     """Cases that ONNX does not settle, or in which a common runtime departs from it."""
+    if node.op == "Cast":  # a runtime may round twice, by way of float32
+        return (
+            operands[0].dtype == dtypes.FLOAT64
+            and node.output.dtype in dtypes.FLOATS
+            and node.output.dtype.itemsize < 4
+        )
+    if node.op in _APPROXIMATED:
+        return bool((operands[0] < -_FAR).any())
     if node.op in ("Max", "Min", "ReduceMax", "ReduceMin", "Where", *_SUMS):
         return any((np.signbit(array) & (array == 0)).any() for array in operands if array.dtype in dtypes.REALS)
     crops = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    pads_itself = node.op == "ConvTranspose" and node.attrs["auto_pad"].startswith("SAME")
-    return crops or pads_itself or has_trait(node, Trait.POOLING) or node.attrs.get("sorted") == 0
+    is_open = crops or node.op == "Dropout" or has_trait(node, Trait.POOLING) or node.attrs.get("sorted") == 0
+    return is_open or has_disputed_size(node)
+
+
+def has_disputed_size(node: Node) -> bool:
+    """Whether runtimes, or a runtime and ONNX's shape inference, may disagree on the size of the result."""
+    if node.op == "Range":
+        bounds = [number for value in node.operands for number in value.elements or (0,)]
+        return any(isinstance(number, float) and number % 1 for number in bounds)
+    if node.op == "Slice":
+        ends, steps = (value.elements or () if (value := operand(node, index)) else () for index in (2, 4))
+        return any(type(step) is int and step < 0 and end in (2**31 - 1, 2**63 - 1) for end, step in zip(ends, steps))
+    is_same = node.attrs.get("auto_pad", "").startswith("SAME")
+    is_dilated = has_trait(node, Trait.POOLING) and max(node.attrs.get("dilations") or [1]) > 1
+    return is_same and (is_dilated or node.op == "ConvTranspose")
 
 
 def _only_copies(node: Node) -> bool:
@@ -78,6 +103,8 @@ def _is_near(node: Node, found: Array, true: Array) -> bool:
     if found.dtype == dtypes.FLOAT64:  # there is nothing wider, so any new zero may be a flushed number
         given = [value.data for value in node.operands if value.data is not None]
         return node.op in ("Add", "Sub", "Cast") or bool(found.all()) or not all(array.all() for array in given)
+    if found.dtype.itemsize < 4 and node.op != "Cast":  # a runtime may keep float32 from one op to the next
+        return np.array_equal(found.astype(np.float64), true)
     finite = np.isfinite(true)
     error = np.abs(found[finite].astype(np.float64) - true[finite]).max(initial=0)
     return bool(error <= _ROUNDING_UNITS * float(dtypes.info(found.dtype).eps) * np.abs(true[finite]).max(initial=0))
@@ -94,7 +121,7 @@ def _is_plain_integer_arithmetic(node: Node, operands: Sequence[Array], result: 
         return not ((operands[0] == limits.min).any() and (operands[1] == -1).any())
     if node.op in _WRAPPING or node.op in _CORRECTLY_ROUNDED or has_trait(node, Trait.DISCONTINUOUS):
         return not (node.op == "NonZero" and operands[0].ndim == 0)
-    if has_trait(node, Trait.MATMUL | Trait.CONVOLUTION) or node.op in ("CumSum", "Abs", "Sum"):
+    if has_trait(node, Trait.MATMUL | Trait.CONVOLUTION) or node.op in ("CumSum", "Sum"):
         return True
     # What is left is certain only where a float64 holds the true result, and the dtype does too.
     x = np.abs(operands[0].astype(np.float64))

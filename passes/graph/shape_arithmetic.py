@@ -43,6 +43,8 @@ def _from_elements(node: Node, rw: Rewriter) -> Value | None:
     if result.rank not in (0, 1) or _is_direct(node, rw):
         return None
     pieces = _pieces(elements, places, rw)
+    if node.op == "Shape" and len(pieces) > 1:
+        return None  # one node is the shorter way
     if result.rank == 0:
         return rw.add("Squeeze", pieces).output
     return pieces[0] if len(pieces) == 1 else rw.add("Concat", pieces, {"axis": 0}).output

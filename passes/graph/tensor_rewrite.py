@@ -24,8 +24,6 @@ class TensorRewrite(RewritePass):
     runs_below_graph_level: ClassVar[bool] = False
     # It makes one op of many pieces, which is a loss if a piece stays for another reader.
     fuses: ClassVar[bool] = False
-    # A runtime sums a product in an order of its own, so the last bits behind one were never certain.
-    rounding_fades_at: ClassVar[Trait] = Trait.MATMUL | Trait.CONVOLUTION
 
     def moves_last_bits(self, node: Node) -> bool:
         """Whether rewriting the node may round its result another way."""
@@ -41,24 +39,32 @@ class TensorRewrite(RewritePass):
         return retied(self._rewritten(untied(graph), context, False), graph)
 
     def _rewritten(self, graph: Graph, context: Context, has_fragile_outputs: bool) -> Graph:
-        fragile = fragile_values(graph, has_fragile_outputs, self.rounding_fades_at)
+        fragile = fragile_values(graph, has_fragile_outputs)
         holders = (
-            node for node in graph.nodes if has_trait(node, Trait.CONTROL) and has_fragile_results(node, fragile)
+            node for node in graph.nodes if has_trait(node, Trait.CONTROL) and has_fragile_results(node, graph, fragile)
         )
         bodies = {body for node in holders for body in node.subgraphs.values()}
         graph = map_subgraphs(graph, lambda body: self._rewritten(body, context, body in bodies))
         return sweep_until_done(graph, partial(self._guarded, fragile), context, self.repeats)
 
     def _guarded(self, fragile: set[str], node: Node, rw: Rewriter) -> Replacement:
-        if fragile and any(value.name in fragile for value in node.outputs) and self.moves_last_bits(node):
-            return None
         if GUESSED in node.marks or (result := self.rewrite(node, rw)) is None:
             return None
         effect, allowance = rw.effect(node, result), rw.context.allowance
         assert allowance is not None
+        if (
+            any(value.name in fragile for value in node.outputs)
+            and self.moves_last_bits(node)
+            and not allowance.may_regroup(self.name)
+        ):
+            return None
         if self.fuses and _leaves_pieces(effect, rw):
             return None
-        return result if allowance.admits(node, effect.added) and self.pays_for(node, effect, rw, allowance) else None
+        return (
+            result
+            if allowance.admits(node, effect.added, len(effect.dropped)) and self.pays_for(node, effect, rw, allowance)
+            else None
+        )
 
 
 def _leaves_pieces(effect: Effect, rw: Rewriter) -> bool:

@@ -31,11 +31,12 @@ def spell(node: Node, start: int, emitter: Emitter) -> tuple[int, list[Spelled]]
     return NEWEST, list(_spelled(node, NEWEST, emitter))
 
 
-def first_opset(node: Node, start: int) -> int | None:
+def opset_and_length(node: Node, start: int) -> tuple[int, int] | None:
     try:
-        return spell(node, start, Emitter())[0]
+        opset, spelled = spell(node, start, Emitter())
     except TooOld:
         return None
+    return opset, len(spelled)
 
 
 def _spelled(node: Node, opset: int, emitter: Emitter) -> Iterator[Spelled]:

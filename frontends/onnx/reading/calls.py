@@ -12,9 +12,10 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from npulab.frontends.onnx import foreign, tensors
 from npulab.frontends.onnx.opsets.draft import Draft
+from npulab.frontends.onnx.opsets.upgrade import upgrade
 from npulab.frontends.onnx.protos import in_order, opsets_of
 from npulab.frontends.onnx.reading.scope import UNREADABLE, Body, Scope
-from npulab.ir import Graph, Value
+from npulab.ir import Emitter, Graph, Value
 from npulab.ir.core.graph import DECOMPOSITION
 from npulab.ir.core.limits import check_nesting
 from npulab.ir.core.marks import MADE_FOR, ONNX
@@ -48,6 +49,19 @@ class Calls:
         results = caller.body.add(foreign.op_name(node), call.inputs, attrs, name=call.name, outputs=wishes).outputs
         self._guessed.update(name for formal, name in zip(function.output, node.output) if formal in self._guessed)
         return foreign.at_their_places(results, call.outputs)
+
+    def old_form(self, node: NodeProto, call: Draft, attributes: Mapping[str, AttributeProto]) -> Sequence[Value]:
+        """An old Softmax over several axes, as one node whose body flattens them. So it is saved as one again."""
+        if call.op not in ("Softmax", "LogSoftmax", "Hardmax") or not any(call.outputs):
+            return ()
+        x = Value("x", call.x.type)
+        upgrade(inner := replace(call, inputs=[x], attrs=dict(call.attrs), emitter=Emitter(["x"])))
+        if not inner.emitter.nodes:
+            return ()
+        y = inner.emitter.add(inner.op, inner.inputs, inner.attrs, name="y").output
+        marks = {MADE_FOR: call.attrs, ONNX: foreign.source_note(node, call.opset, attributes, call.outputs)}
+        attrs = call.attrs | {DECOMPOSITION: Graph(call.op, (x,), tuple(inner.emitter.nodes), (y,), marks=marks)}
+        return call.emitter.add(foreign.op_name(node), call.inputs, attrs, name=call.name, outputs=call.outputs).outputs
 
     def body_of(
         self,

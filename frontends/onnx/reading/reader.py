@@ -66,7 +66,7 @@ def from_onnx(model: ModelProto, path: Path | None = None, weights: bool = True)
     if reader.missing:
         # Opaque nodes load, but whoever is refused a model wants to know of those too.
         raise UnsupportedError(map(printable, [*reader.missing, *(f"op {op}" for op in reader.opaque.ops)]))
-    return replace(graph, marks={**graph.marks, OPSET: opsets.get("", OLDEST), ONNX: read_header(model, graph)})
+    return replace(graph, marks={**graph.marks, OPSET: opsets.get("", OLDEST), ONNX: read_header(model, graph, path)})
 
 
 def _is_text(message: Message) -> bool:
@@ -222,6 +222,8 @@ class Reader:
                 return [_constant(draft)]
             if draft.op in CONTROL_READERS:
                 return CONTROL_READERS[draft.op](draft, scope, self.contents)
+            if whole := self.calls.old_form(node, draft, attributes):
+                return whole
             upgrade(draft)
             if not (lacking := fit_attributes(draft, schema)):
                 return scope.body.add(

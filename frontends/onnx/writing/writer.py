@@ -17,7 +17,7 @@ from npulab.frontends.onnx.opsets.schemas import schema_of
 from npulab.frontends.onnx.opsets.spelling import Spelled, capture_count, spell, stored
 from npulab.frontends.onnx.tensors import packed_bytes, write_type
 from npulab.frontends.onnx.writing.function_table import FunctionTable
-from npulab.ir import Array, Emitter, Graph, Node, Value, verify
+from npulab.ir import OPS, Array, Emitter, Graph, Node, Value, verify
 from npulab.ir.analysis.weights import SAVING_AS_ONNX, require_weights
 from npulab.ir.build.builder import Names, name_outputs
 from npulab.ir.build.inlining import inlined
@@ -54,7 +54,7 @@ def outline(graph: Graph) -> tuple[ModelProto, list[Array]]:
     opset, limit = opsets_of(graph)
     while True:
         writer, model = _Writer(graph, opset, FunctionTable(graph, opset)), ModelProto()
-        writer.main_graph(graph, model.graph)
+        writer.main_graph(inlined(graph, partial(_has_changed_by, opset)), model.graph)
         if writer.missing:
             raise UnsupportedError(writer.missing)
         if limit and writer.opset > limit:
@@ -74,6 +74,13 @@ def outline(graph: Graph) -> tuple[ModelProto, list[Array]]:
     model.opset_import.extend(helper.make_opsetid(domain, version) for domain, version in imports.items() if domain)
     write_header(model, graph)
     return model, list(writer.weights.values())
+
+
+def _has_changed_by(opset: int, node: Node) -> bool:
+    """Whether the node is an old form of one of the IR's ops, which this opset does not have."""
+    domain, op_type = domain_and_type(node)
+    schema = None if domain or op_type not in OPS else schema_of(op_type, opset)
+    return schema is not None and schema.since != note_of(node)["since"]
 
 
 def _ir_version(graph: Graph, model: ModelProto) -> int:
@@ -237,10 +244,21 @@ class _Place:
 
 def _annotate(graph: Graph, proto: GraphProto, names: Mapping[str, str]) -> None:
     if notes := graph.marks.get(ONNX, {}).get("notes"):
-        ends = {value.name for value in graph.outputs} | {info.name for info in proto.value_info}
-        inner = [graph.values[name] for name in annotated_values(notes) if name in graph.producers and name not in ends]
+        ends = {value.name for value in (*graph.inputs, *graph.outputs)} | {info.name for info in proto.value_info}
+        inner = [graph.values[name] for name in annotated_values(notes) if name in graph.values and name not in ends]
         sizes = ([n if type(n) is int else None for n in v.shape] if v.shape is not None else None for v in inner)
-        write_annotations(proto, notes, [_info(names[v.name], v, shape) for v, shape in zip(inner, sizes)])
+        # A changed copy, such as a Conv that has taken in its BatchNormalization, has the notes of its original.
+        own = notes.get("nodes", {})
+        copies = {
+            node.name: own[node.origin.node]
+            for node in graph.nodes
+            if node.origin and not node.origin.inner and node.origin.node in own
+        }
+        write_annotations(
+            proto,
+            {**notes, "nodes": {**own, **copies}},
+            [_info(names.get(v.name, v.name), v, shape) for v, shape in zip(inner, sizes)],
+        )
 
 
 def _add_attribute(node: NodeProto, name: str, item: Any, kind: Any) -> None:

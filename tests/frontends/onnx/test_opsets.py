@@ -194,3 +194,9 @@ def test_erfc_is_saved_with_its_tail(dtype, end, tolerance):
     x = np.array([*np.linspace(-end, end, 999), np.inf, -np.inf, np.nan], dtype)
     (found,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
     np.testing.assert_allclose(found, scipy.special.erfc(x.astype("float64")), tolerance)
+
+
+def test_a_range_of_fractions_is_as_long_as_in_onnxruntime():
+    bounds = [np.float32([start, start + 1, 0.1]) for start in np.arange(10) / 10]
+    model = parse(17, "g (float a, float b, float d) => (float[?] y) { y = Range(a, b, d) }")
+    round_trip(model, *({name: np.asarray(number) for name, number in zip("abd", each)} for each in bounds))

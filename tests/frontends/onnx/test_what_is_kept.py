@@ -84,3 +84,13 @@ def test_a_body_keeps_the_constants_that_shape_inference_reads():
       y = Loop(n, go) <body = b (int64 i, bool c) => (bool d, float[?, ?, ?, ?] o)
         <float[0] none = {}, int64[4] sizes = {1, 1, 2, 2}> { d = Identity(c) o = Resize(x, none, none, sizes) }> }"""
     assert through_passes(parse(11, text)).graph.node[0].attribute[0].g.initializer
+
+
+def test_a_folded_layer_and_a_constant_keep_their_doc_strings():
+    text = """g (float[1, 1, 2] x) => (float[1, 1, 2] y) <float[1, 1, 1] w = {2}, float k = {3}> {
+      [conv] c = Conv(x, w) [scale] m = Mul(c, k) p = Constant<value = float[2] {1, 2}>() y = Pow(m, p) }"""
+    source = parse(17, text)
+    source.graph.node[0].doc_string, source.graph.node[2].doc_string = "the layer", "the powers"
+    graph = through_passes(source).graph
+    assert [(node.op_type, node.doc_string) for node in graph.node] == [("Conv", "the layer"), ("Pow", "")]
+    assert "the powers" in [tensor.doc_string for tensor in graph.initializer]

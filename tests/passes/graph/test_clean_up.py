@@ -33,7 +33,7 @@ def reshaped(shape, target):
         (reshaped("n,m,4", "a, rest"), "Reshape(x, [0, -1])"),
         (
             "(float[n,m,5] x) => (int64[3] y) {r = Relu(x) t = Transpose<perm=[2,0,1]>(r) y = Shape(t)}",
-            "Concat([5], Shape(x, end=2), axis=0)",
+            None,
         ),
         (
             "(float[n,6] x) => (int32[1] y) <int32 k = {2}> {s = Shape<start=1>(x) c = Cast<to=6>(s) y = Div(c, k)}",

@@ -79,6 +79,9 @@ JUMPS = {
     "cast": "k = Cast<to = 7>(d) y = Cast<to = 1>(k)",
     "comparison": "k = Greater(d, limit) y = Cast<to = 1>(k)",
     "further on": "n = Neg(d) t = Transpose(n) y = Floor(t)",
+    "behind a product": "u = Unsqueeze(d, last) p = MatMul(u, one) s = Squeeze(p, last) y = Ceil(s)",
+    "at a domain's edge": "s = Sub(limit, d) y = Sqrt(s)",
+    "as an exponent": "n = Neg(one) s = Squeeze(n) y = Pow(s, d)",
     "in a branch": """y = If(go) <then_branch = t () => (float[n] u) { u = Ceil(d) },
         else_branch = e () => (float[n] w) { w = Neg(d) }>""",
 }
@@ -86,7 +89,8 @@ JUMPS = {
 
 @pytest.mark.parametrize("jump", JUMPS.values(), ids=JUMPS)
 def test_floats_that_feed_a_discontinuous_op_keep_their_bits(jump):
-    text = f"""g (float[n] x, bool go) => (float[n] y) <float a = {{3}}, float b = {{10}}, float limit = {{15}}> {{
+    text = f"""g (float[n] x, bool go) => (float[n] y) <float a = {{3}}, float b = {{10}}, float limit = {{15}},
+      int64[1] last = {{-1}}, float[1, 1] one = {{1}}> {{
       m = Mul(x, a) d = Div(m, b) {jump} }}"""
     assert "Div" in ops(assert_same_bits(model(text), x=np.arange(999, dtype="f"), go=np.array(True)))
 
@@ -99,10 +103,29 @@ def test_a_branch_whose_result_feeds_a_discontinuous_op_keeps_its_bits():
     assert_same_bits(model(text), x=np.arange(999, dtype="f"), go=np.array(True))
 
 
-def test_only_the_layer_before_an_argmax_is_left_alone():
+def test_layers_before_an_argmax_are_folded_only_on_request():
     text = """g (float[2, 4] x) => (int64[2, 1] y) <float k = {0.3}> {
       a = MatMul(x, u) b = Mul(a, k) c = Relu(b) d = MatMul(c, v) e = Mul(d, k) y = ArgMax<axis = 1>(e) }"""
-    assert ops(saved(model(text, u=rand(4, 4), v=rand(4, 4)))) == ["MatMul", "Relu", "MatMul", "Mul", "ArgMax"]
+    source = model(text, u=rand(4, 4), v=rand(4, 4))
+    result = npulab.optimize(npulab.load(source), check=False)
+    assert ops(to_onnx(result.graph)) == ops(source) and "fold-affine left alone" in result.notes[0]
+    assert ops(saved(source, regroup=True)) == ["MatMul", "Relu", "MatMul", "ArgMax"]
+
+
+@pytest.mark.parametrize("tail", ["a = Add(p, tiny) y = Log(a)", "a = Add(p, huge) y = Sub(a, huge)"])
+def test_a_guard_or_a_rounding_addend_stays_out_of_the_bias(tail):
+    text = f"""g (float[1, 2] x) => (float[1, 2] y) <float[2] tiny = {{1e-9, 1e-9}}, float huge = {{12582912}}> {{
+      p = Gemm(x, w, b) {tail} }}"""
+    assert_same_bits(model(text, w=np.eye(2, dtype="f"), b=np.float32([1, 1])), x=np.float32([[-1, 0.3]]))
+
+
+@pytest.mark.parametrize("opset", [9, 11])
+def test_an_old_softmax_over_several_axes_stays_one_node(opset):
+    source = model("g (float[n, c, ?] x) => (float[n, c, ?] y) { i = Identity(x) y = Softmax(i) }", opset)
+    x = rand(2, 3, 4)
+    assert ops(assert_same_bits(source, x=x)) == ["Softmax"]
+    other = saved(source, opset=8)
+    np.testing.assert_allclose(session(other).run(None, {"x": x}), session(source).run(None, {"x": x}), 1e-5)
 
 
 DISPUTED = {
@@ -114,6 +137,8 @@ DISPUTED = {
     "saturating sum": ("int32", "int32[2] a = {2000000000, 2000000000}", "c = ReduceSum<keepdims = 0>(a)"),
     "large power": ("int64", "int64 a = {3}, int64 b = {39}", "c = Pow(a, b)"),
     "Log before Floor": ("float", "float a = {8}, float b = {0.6931472}", "l = Log(a) q = Div(l, b) c = Floor(q)"),
+    "a tail": ("float", "float a = {-20}", "s = Sigmoid(a) c = Log(s)"),
+    "a range of floats": ("int64", "float a = {0.1}, float b = {1.1}", "r = Range(a, b, a) c = Size(r)"),
     "cancelling sum": ("float", "float[3] a = {1e8, 1, -1e8}", "c = ReduceSum<keepdims = 0>(a)"),
 }  # fmt: skip
 
@@ -152,6 +177,8 @@ def test_inputs_that_share_a_label_may_differ_in_size(nodes):
     source = model(f"g (float[1, seq] a, float[1, seq] b) => (float[?, ?] y) <int64 one = {{1}}> {{ {nodes} }}")
     result = assert_same_bits(source, a=rand(1, 1), b=rand(1, 5))
     assert result.graph.input == source.graph.input
+    feeds = {"a": rand(1, 1), "b": rand(1, 5)}
+    np.testing.assert_allclose(npulab.run(npulab.load(source), feeds)["y"], session(source).run(None, feeds)[0], 1e-6)
 
 
 def test_passes_that_may_change_special_values_are_skipped_on_request():
