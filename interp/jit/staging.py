@@ -22,19 +22,10 @@ from npulab.interp.step.layout import without_layouts
 from npulab.interp.step.nodes import call_for, read_constant, run_node, running, widen
 from npulab.ir import Array, Graph, Trait, has_trait
 from npulab.ir.core import dtypes
+from npulab.ir.ops.control import shaping_values
 from npulab.support.errors import UnsupportedError
 
 _PROGRAMS_A_GRAPH = 32
-
-
-def shaping_values(graph: Graph) -> set[str]:
-    """The values whose contents decide a shape somewhere."""
-    needed: set[str] = set()
-    for node in reversed(graph.nodes):
-        if not has_trait(node, Trait.SHAPE_ONLY) and any(value.name in needed for value in node.outputs):
-            needed.update(value.name for value in node.operands)
-        needed.update(value.name for index in static_positions(node) if (value := node.inputs[index]))
-    return needed
 
 
 def stage(graph: Graph, inputs: Mapping[str, Any], wide: bool) -> Program:

@@ -207,12 +207,18 @@ def _static_operands(node: Node) -> set[int]:
     return positions | ({0, 1} & everything) if known else positions
 
 
-def _shaping_positions(body: Graph) -> set[int]:
+def shaping_values(graph: Graph) -> set[str]:
+    """The values whose contents decide a shape somewhere."""
     needed: set[str] = set()
-    for node in reversed(body.nodes):
+    for node in reversed(graph.nodes):
         if not has_trait(node, Trait.SHAPE_ONLY) and any(value.name in needed for value in node.outputs):
             needed.update(value.name for value in node.operands)
         needed.update(value.name for index in static_operands(node) if (value := node.inputs[index]))
+    return needed
+
+
+def _shaping_positions(body: Graph) -> set[int]:
+    needed = shaping_values(body)
     return {index for index, value in enumerate(body.inputs) if value.name in needed}
 
 
