@@ -1,7 +1,7 @@
 """Times `npulab opt`, with every pass checked, beside its peers: python benchmarks/optimizer_speed.py minilm.onnx
 
 The peers are onnxslim, and then one Polygraphy comparison of all the layers that the two models share. Each command is
-a fresh process, and a first round warms the caches. Without a model, it shows how rewriting grows with the graph.
+a fresh process, and a first round warms the caches.
 """
 
 import argparse
@@ -12,8 +12,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-
-import numpy as np
 
 import npulab
 
@@ -58,33 +56,9 @@ def against_peers(model, rounds):
     print(f"ratio                  {wall / peers_wall:6.2f}    {cpu / peers_cpu:6.2f}")
 
 
-def stack(blocks):
-    """Blocks as an exporter writes them, each with work for most of the passes."""
-    b = npulab.GraphBuilder()
-    x = b.input("x", "float32", ("n", 8))
-    for _ in range(blocks):
-        centred = b.op("Sub", x, b.op("ReduceMean", x, [-1]))
-        spread = b.op("Sqrt", b.op("Add", b.op("ReduceMean", b.op("Pow", centred, 2.0), [-1]), 1e-5))
-        y = b.op("Mul", b.op("MatMul", b.op("Div", centred, spread), np.eye(8, dtype=np.float32)), 3.0)
-        y = b.op("Mul", b.op("Mul", y, 0.5), b.op("Add", b.op("Erf", b.op("Div", y, 2**0.5)), 1.0))
-        y = b.op("Reshape", y, b.op("Concat", b.op("Gather", b.op("Shape", y), [0]), [2, 4], axis=0))
-        x = b.op("Add", x, b.op("Flatten", b.op("Transpose", b.op("Transpose", b.op("Identity", y)))))
-    return b.build(x)
-
-
-def growth():
-    print("  nodes    left  seconds  microseconds a node")
-    npulab.optimize(stack(1), check=False)
-    for blocks in (40, 160, 640, 2560):
-        graph, start = stack(blocks), time.process_time()
-        left = len(npulab.optimize(graph, check=False).graph.nodes)
-        seconds = time.process_time() - start
-        print(f"{len(graph.nodes):7} {left:7} {seconds:8.2f} {seconds / len(graph.nodes) * 1e6:8.0f}")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", help="a text model, such as MiniLM")
+    parser.add_argument("model", help="a text model, such as MiniLM")
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
-    against_peers(args.model, args.rounds) if args.model else growth()
+    against_peers(args.model, args.rounds)

@@ -15,6 +15,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 import npulab
+from npulab.frontends.onnx import to_onnx
 from npulab.support.text import text_table
 
 node = helper.make_node
@@ -60,6 +61,20 @@ def shared_weight(count):
     return model(nodes, [port("x0", (1, 4, 16))], [f"x{count}"], w=np.eye(16, dtype="f"))
 
 
+def exported_blocks(blocks):
+    """Blocks as an exporter writes them, each with work for most of the passes."""
+    b = npulab.GraphBuilder()
+    x = b.input("x", "float32", ("n", 8))
+    for _ in range(blocks):
+        centred = b.op("Sub", x, b.op("ReduceMean", x, [-1]))
+        spread = b.op("Sqrt", b.op("Add", b.op("ReduceMean", b.op("Pow", centred, 2.0), [-1]), 1e-5))
+        y = b.op("Mul", b.op("MatMul", b.op("Div", centred, spread), np.eye(8, dtype=np.float32)), 3.0)
+        y = b.op("Mul", b.op("Mul", y, 0.5), b.op("Add", b.op("Erf", b.op("Div", y, 2**0.5)), 1.0))
+        y = b.op("Reshape", y, b.op("Concat", b.op("Gather", b.op("Shape", y), [0]), [2, 4], axis=0))
+        x = b.op("Add", x, b.op("Flatten", b.op("Transpose", b.op("Transpose", b.op("Identity", y)))))
+    return to_onnx(b.build(x))
+
+
 def nested_loops(depth):
     """Each loop's carried value grows, and the innermost reads them all."""
     nodes = [node("Concat", [f"a{at}" for at in range(depth + 1)], ["b0"], axis=0)]
@@ -83,6 +98,7 @@ def nested_branches(depth):
 
 FAMILIES = {
     **dict.fromkeys((chain, slices_of_concat, wide_split, many_symbols, shared_weight), 400),
+    exported_blocks: 40,
     **dict.fromkeys((nested_loops, nested_branches), 3),
 }
 

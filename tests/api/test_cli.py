@@ -270,3 +270,25 @@ def test_the_main_job_on_minilm(cli):
         feeds = real_models.feeds("minilm", batch, sequence)
         (expected,), (actual,) = (oracle(onnx.load(file), feeds) for file in (path, "out.onnx"))
         np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+
+
+def test_a_pass_file_imports_the_module_beside_it(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (folder := tmp_path / "mine").mkdir()
+    (folder / "my_patterns.py").write_text("def unchanged(graph): return graph")
+    (folder / "passes.py").write_text("from my_patterns import unchanged")
+    assert cli("opt", "clip.onnx", "-p", "mine/passes.py:unchanged")[0] == 0
+
+
+def test_opt_keeps_the_opset_unless_it_is_given_one(cli):
+    for flags, opset in (((), 20), (("--opset", 13), 13), (("--opset", 23), 20)):
+        assert cli("opt", "clip.onnx", "-o", "out.onnx", *flags)[0] == 0
+        assert onnx.load("out.onnx").opset_import[0].version == opset
+    assert cli("opt", "clip.onnx", "--opset", 3)[0] == 2
+
+
+def test_a_model_whose_weights_are_gone_is_shown_costed_and_rewritten_unchecked(cli, tmp_path):
+    npulab.save(npulab.load("demo:mlp"), "mlp.onnx", external_data=True)
+    (tmp_path / "mlp.onnx.data").unlink()
+    calls = "show", "cost --shape x=1x64", "opt --no-check -o out.npug", "opt", "opt --no-check -o out.onnx"
+    assert [cli(*call.split(), "mlp.onnx")[0] for call in calls] == [0, 0, 0, 2, 2]

@@ -1,9 +1,10 @@
 import jax
 import numpy as np
 import pytest
-from onnx_oracle import parse, round_trip
+from onnx_oracle import assert_agree, parse, round_trip, session
 
 import npulab
+from npulab.frontends.onnx.reading.reader import Reader
 from npulab.ir import specialize
 
 MODES = ("step", "jit")
@@ -156,3 +157,17 @@ def test_an_endless_loop_is_refused():
     graph = npulab.load(parse(17, COUNTED.replace("Loop(four,", 'Loop("",')))
     with pytest.raises(npulab.ExecutionError, match="rounds, which is the limit"):
         npulab.run(graph, {"x": floats(1), "step": floats(1)})
+
+
+def test_nested_loops_do_not_double_the_work_at_each_depth(monkeypatch):
+    depth, reads, read = 12, [], Reader.contents
+    nodes = "b0 = Concat<axis = 0>(a0, x)"
+    for at in range(depth):
+        body = f"b (int64 i{at}, bool c{at}, float[?] a{at}) => (bool k{at}, float[?] b{at})"
+        nodes = f"""r{at} = Loop(one, "", x) <body = {body} {{ {nodes} k{at} = Identity(c{at}) }}>
+          b{at + 1} = Concat<axis = 0>(a{at + 1}, r{at})"""
+    model = parse(18, f"g (float[4] a{depth}, float[4] x) => (float[?] b{depth}) <int64 one = {{1}}> {{ {nodes} }}")
+    monkeypatch.setattr(Reader, "contents", lambda *args: reads.append(None) or read(*args))
+    feeds = {f"a{depth}": np.ones(4, "f"), "x": np.zeros(4, "f")}
+    assert_agree(npulab.run(npulab.load(model), feeds).values(), session(model).run(None, feeds))
+    assert len(reads) < depth**2

@@ -89,7 +89,7 @@ def with_random_weights(model):
 def test_light_models(path, tmp_path):
     source, target = tmp_path / "in.onnx", tmp_path / "out.onnx"
     onnx.save(with_random_weights(onnx.load(path)), source)
-    graph = npulab.load(source)
+    graph = npulab.load(source, freeze_defaults=True)  # their listed weights are default values in IR version 4
     assert all(value.type.is_static for value in graph.values.values())
     (image,) = graph.inputs
     feeds = {image.name: np.random.default_rng(1).standard_normal(image.shape, np.float32)}
