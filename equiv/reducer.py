@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from npulab.equiv import tuning
 from npulab.equiv.checker import AccuracyWarning, Checker, check
-from npulab.equiv.judge import VISIBLE, Rules, judge
-from npulab.equiv.pair import Pair, RejectedError
-from npulab.equiv.settings import Settings
-from npulab.equiv.terms import Arrays, Side, Term, Terms, cone, evaluate
+from npulab.equiv.inputs.settings import Settings
+from npulab.equiv.numeric.band import VISIBLE
+from npulab.equiv.numeric.judge import Rules, judge
+from npulab.equiv.numeric.pair import Pair, RejectedError
+from npulab.equiv.numeric.terms import Arrays, Side, Term, Terms, cone, evaluate
 from npulab.equiv.verdict import Verdict
 from npulab.interp import running
 from npulab.ir import Array, Graph, GraphBuilder, Trait, Value, has_trait
@@ -21,8 +23,6 @@ from npulab.ir.core.graph import fingerprint
 from npulab.ir.core.marks import OPSET
 from npulab.ir.ops.control import static_operands
 from npulab.support.errors import InputError, NpulabError
-
-_MOST_ATTEMPTS = 400
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def reduce_pair(before: Graph, after: Graph, verdict: Verdict) -> tuple[Graph, G
         if core is None:
             return before, after, verdict
         stages = [_as_graphs(*core, like=before, level=after.level)]
-        attempts = iter(range(_MOST_ATTEMPTS))
+        attempts = iter(range(tuning.REDUCTIONS))
         for candidates in (_with_fewer_nodes, _with_smaller_shapes):
             while smaller := next((c for c, _ in zip(candidates(stages[-1]), attempts) if _differs(c, rules)), None):
                 stages.append(smaller)

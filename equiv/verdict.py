@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from npulab.equiv.tuning import LARGE_ACCURACY_LOSS
 from npulab.ir import Array
 from npulab.ir.formats.npz import save_arrays
 from npulab.support.errors import InputError
@@ -13,8 +14,6 @@ from npulab.support.files import PathLike
 from npulab.support.text import html_table, printable
 
 Status = Literal["equivalent", "different", "inconclusive"]
-# From this factor on, a loss of accuracy is worth a warning, and a pass must declare it.
-LARGE_ACCURACY_LOSS = 100.0
 
 
 @dataclass(frozen=True)
@@ -67,6 +66,28 @@ class Location:
         return text
 
 
+@dataclass(frozen=True)
+class Coverage:
+    """What a check covered, and what it left out."""
+
+    # How many sets of graph inputs were compared, and each symbol's least and greatest size among them.
+    inputs: int = 0
+    sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    # The changed branches and loop bodies that ran.
+    branches: tuple[str, ...] = ()
+    # The bounds, of the graphs or of the user, that no trial could afford to reach.
+    untried: tuple[str, ...] = ()
+    # How many regions changed, and how many of them were proved equal.
+    regions: int = 0
+    proved_regions: int = 0
+
+    def rows(self) -> list[tuple[str, str]]:
+        spans = [f"{name}={low}" + f":{high}" * (high > low) for name, (low, high) in self.sizes.items()]
+        proofs = [f"{self.proved_regions} of {self.regions} changed regions"] if self.proved_regions else []
+        lists = {"sizes": spans, "branches": self.branches, "proved": proofs, "untried": self.untried}
+        return [(label, ", ".join(items)) for label, items in lists.items() if items]
+
+
 @dataclass(frozen=True, repr=False)
 class Verdict:
     status: Status
@@ -77,11 +98,14 @@ class Verdict:
     difference: Difference | None = None
     # The kind of input that showed the difference.
     input_kind: str | None = None
-    # The largest difference on ordinary inputs in the declared dtypes, as a share of the largest value.
+    # The largest difference on ordinary inputs, and on the counterexample, as a share of the largest value.
     error: float = 0.0
     # How many times further from the float64 result the second graph lands than the first.
     accuracy_loss: float = 1.0
     notes: tuple[str, ...] = field(default=())
+    # Every changed region is equal for all inputs and sizes, and the trials for overflow and lost accuracy passed.
+    proved: bool = False
+    coverage: Coverage = Coverage()
 
     def __bool__(self) -> bool:
         """So that `assert check(a, b)` cannot pass by accident."""
@@ -102,6 +126,8 @@ class Verdict:
             "input_kind": self.input_kind,
             "error": self.error,
             "accuracy_loss": self.accuracy_loss,
+            "proved": self.proved,
+            "coverage": asdict(self.coverage),
             "notes": list(self.notes),
         }
 
@@ -115,6 +141,9 @@ class Verdict:
             rows.append(("shown by", self.input_kind))
         if self.status == "equivalent" and self.error:
             rows.append(("error", f"at most {self.error:.1e} of the largest value, on ordinary inputs"))
+        if self.status == "different" and self.error:
+            rows.append(("error", f"{self.error:.1e} of the largest value"))
+        rows += self.coverage.rows() if self.status != "different" else []
         if self.accuracy_loss >= LARGE_ACCURACY_LOSS:
             rows.append(("warning", f"the second graph is {self.accuracy_loss:,.0f} times less accurate"))
         return rows + [("note", note) for note in self.notes]

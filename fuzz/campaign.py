@@ -9,7 +9,7 @@ from dataclasses import replace
 from numbers import Real
 from pathlib import Path
 
-from npulab.equiv.settings import Settings
+from npulab.equiv.inputs.settings import Settings
 from npulab.fuzz.bug_report import report_files
 from npulab.fuzz.findings import Campaign, Finding
 from npulab.fuzz.onnx_function import OnnxFunction, onnx_pass

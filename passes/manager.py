@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 from npulab.equiv import Verdict
 from npulab.equiv.checker import Checker
-from npulab.equiv.judge import Rules
-from npulab.equiv.settings import Inputs, Ranges, Settings
-from npulab.equiv.verdict import LARGE_ACCURACY_LOSS
+from npulab.equiv.inputs.settings import Inputs, Ranges, Settings, SizeBounds
+from npulab.equiv.numeric.judge import Rules
+from npulab.equiv.tuning import LARGE_ACCURACY_LOSS
 from npulab.hw_model import load_chip
 from npulab.interp.memory.machine import has_plan
 from npulab.ir import LEVELS, Graph, Shapes, input_shapes, verify
@@ -54,6 +54,7 @@ def optimize(
     special_values: bool = False,
     inputs: Inputs | None = None,
     ranges: Ranges | None = None,
+    sizes: SizeBounds | None = None,
     seed: int = 0,
     budget: float | None = None,
     progress: Callable[[str, int, int], None] | None = None,
@@ -72,7 +73,7 @@ def optimize(
     if to not in LEVELS:
         raise InputError(f"the level must be one of {', '.join(LEVELS)}, not {to!r}")
     graph = allowing_opset(graph, opset)
-    settings = Settings(shapes, inputs, ranges, seed, budget)
+    settings = Settings(shapes, inputs, ranges, seed, budget, sizes)
     settings.validate(graph)
     chosen = resolve("default" if passes is None else passes, lambda: default_pipeline(graph, to, engines))
     if check:

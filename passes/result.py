@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from npulab.equiv import Verdict
-from npulab.equiv.verdict import LARGE_ACCURACY_LOSS
+from npulab.equiv.tuning import LARGE_ACCURACY_LOSS
 from npulab.hw_model import Estimate, estimate
 from npulab.ir import Graph, Shapes
 from npulab.support.errors import NpulabError
@@ -106,7 +106,10 @@ class Step:
 
     def _row(self) -> tuple[object, ...]:
         error = _spell_error(self.verdict) if self.changed else ""
-        return self.name, len(self.graph.nodes), self.outcome, error, *self._end.cells(), f"{self.seconds:.2f} s"
+        outcome = self.outcome
+        if self.changed and self.verdict is not None and (covered := self.verdict.coverage).regions:
+            outcome += f", {covered.proved_regions}/{covered.regions} proved"
+        return self.name, len(self.graph.nodes), outcome, error, *self._end.cells(), f"{self.seconds:.2f} s"
 
     def _remarks(self) -> list[str]:
         remarks = list(self.notes[:_NOTES_A_STEP])

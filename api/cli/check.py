@@ -16,6 +16,7 @@ def command(
     shape: options.ShapeOption = None,
     inputs: options.InputsOption = None,
     ranges: options.RangeOption = None,
+    size: options.SizeOption = None,
     special_values: options.SpecialOption = False,
     exact: Annotated[bool, typer.Option("--exact", help="Allow no rounding differences.")] = False,
     freeze_defaults: options.FreezeOption = False,
@@ -32,6 +33,7 @@ def command(
     from npulab.ir.formats.npz import load_arrays
 
     shapes, limits = options.parse_shapes(shape), options.parse_ranges(ranges)
+    sizes = options.parse_sizes(size)
     claim(counterexample)
     if reduce is not None:
         from npulab.fuzz.bug_report import report_files
@@ -43,8 +45,19 @@ def command(
     from npulab.equiv import AccuracyWarning, check
 
     # The printed verdict has the warning.
-    with working("checking"), warnings.catch_warnings(action="ignore", category=AccuracyWarning):
-        verdict = check(*graphs, special_values, shapes, samples, seed, ranges=limits, budget=budget, exact=exact)
+    with working("checking") as show, warnings.catch_warnings(action="ignore", category=AccuracyWarning):
+        verdict = check(
+            *graphs,
+            special_values,
+            shapes,
+            samples,
+            seed,
+            ranges=limits,
+            sizes=sizes,
+            budget=budget,
+            exact=exact,
+            progress=show,
+        )
     options.print_json(verdict.to_dict()) if as_json else print(verdict)
     if verdict.counterexample is not None and counterexample:
         verdict.save_counterexample(counterexample)

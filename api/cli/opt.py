@@ -57,6 +57,7 @@ def command(
     strict: Annotated[bool, typer.Option("--strict", help="Fail where a check is inconclusive.")] = False,
     inputs: options.InputsOption = None,
     ranges: options.RangeOption = None,
+    size: options.SizeOption = None,
     special_values: options.SpecialOption = False,
     budget: options.BudgetOption = None,
     chip: options.ChipOption = "910b2",
@@ -69,6 +70,7 @@ def command(
     from npulab.viz.page import suffix_of
 
     shapes, limits = options.parse_shapes(shape), options.parse_ranges(ranges)
+    sizes = options.parse_sizes(size)
     claim(output, over=model)
     claim(report)
     if report is not None:
@@ -98,6 +100,7 @@ def command(
                 special_values=special_values,
                 inputs=samples,
                 ranges=limits,
+                sizes=sizes,
                 seed=seed,
                 budget=budget,
                 progress=lambda name, number, count: show(f"{name} ({number + 1} of {count})"),

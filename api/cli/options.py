@@ -20,7 +20,7 @@ EXIT_STATUS = {"equivalent": 0, "different": DIFFERENT, "inconclusive": INCONCLU
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="An .onnx, .onnxtxt or .npug file, or demo:NAME.")]
 ShapeOption = Annotated[
     list[str] | None,
-    typer.Option("--shape", metavar="NAME=1x128", help="An input's shape. It binds the same symbols in other inputs."),
+    typer.Option("--shape", metavar="NAME=1x128", help="An input's shape, or the size of a symbol."),
 ]
 ChipOption = Annotated[str, typer.Option("--chip", help="A built-in chip, or a chip file.")]
 SeedOption = Annotated[int, typer.Option("--seed", min=0, help="The seed of all random inputs.")]
@@ -30,6 +30,9 @@ InputsOption = Annotated[
 ]
 RangeOption = Annotated[
     list[str] | None, typer.Option("--range", metavar="NAME=LOW:HIGH", help="The values that an input can take.")
+]
+SizeOption = Annotated[
+    list[str] | None, typer.Option("--size", metavar="NAME=LOW:HIGH", help="The sizes that a symbol can take.")
 ]
 SpecialOption = Annotated[bool, typer.Option("--special-values", help="Count NaN, infinity and the sign of zero.")]
 FreezeOption = Annotated[
@@ -70,6 +73,19 @@ def parse_ranges(texts: list[str] | None) -> dict[str, tuple[float, float]]:
             raise InputError(f"--range takes two numbers, as in {name}=-1:1, not {text!r}") from None
         ranges[name] = low, high
     return ranges
+
+
+def parse_sizes(texts: list[str] | None) -> dict[str, tuple[int, int]]:
+    """Read `length=1:512`, or `batch=1` for one size alone."""
+    sizes: dict[str, tuple[int, int]] = {}
+    for text in texts or ():
+        name, rest = split_assignment(text, "--size", "NAME=LOW:HIGH")
+        if not (match := re.fullmatch(r"([0-9]{1,18})(?:(?::|\.\.)([0-9]{1,18}))?", rest)):
+            raise InputError(f"--size takes whole sizes, as in {name}=1:512, not {text!r}")
+        ends = int(match[1]), int(match[2] or match[1])
+        if sizes.setdefault(name, ends) != ends:
+            raise InputError(f"--size gives {name!r} two different ranges")
+    return sizes
 
 
 def parse_passes(texts: list[str] | None) -> list[str] | None:

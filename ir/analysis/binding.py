@@ -5,14 +5,15 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from npulab.ir import dims
 from npulab.ir.analysis.inference import with_input_types
 from npulab.ir.core.graph import Graph, Value
 from npulab.support.errors import InputError
 
-Shapes: TypeAlias = Mapping[str, Sequence[int]]
+# An input's name to its shape, or a symbol's name to its size.
+Shapes: TypeAlias = Mapping[str, Sequence[int] | int]
 
 
 def require_known_inputs(graph: Graph, names: Iterable[str]) -> None:
@@ -25,9 +26,10 @@ def require_known_inputs(graph: Graph, names: Iterable[str]) -> None:
 def bind_symbols(graph: Graph, shapes: Shapes | None) -> dict[str, int]:
     """The size of each symbol that the shapes settle. Shapes that do not fit the inputs are refused."""
     shapes = shapes or {}
-    require_known_inputs(graph, shapes)
-    sizes: dict[str, int] = {}
-    sources: dict[str, str] = {}
+    symbols = set(graph.symbols) - {value.name for value in graph.inputs}
+    require_known_inputs(graph, (name for name in shapes if name not in symbols))
+    sizes = {name: _read_size(name, size) for name, size in shapes.items() if name in symbols}
+    sources = {name: name for name in sizes}
     for value in graph.inputs:
         if value.name not in shapes:
             continue
@@ -76,7 +78,14 @@ def specialize(graph: Graph, shapes: Shapes | None) -> Graph:
     return with_input_types(graph, types, bind_symbols(graph, fixed))
 
 
-def _read_shape(name: str, shape: Sequence[int]) -> tuple[int, ...]:
+def _read_size(name: str, size: Any) -> int:
+    sizes = _read_shape(name, size if isinstance(size, Iterable) else (size,))
+    if len(sizes) != 1:
+        raise InputError(f"{name!r} is a symbol, so it takes one size, not {dims.spell(sizes)}")
+    return sizes[0]
+
+
+def _read_shape(name: str, shape: Any) -> tuple[int, ...]:
     try:
         sizes = tuple(map(operator.index, shape))
     except TypeError:

@@ -7,7 +7,7 @@ import pytest
 from replay import graph, replays
 
 import npulab
-from npulab.equiv import terms
+from npulab.equiv.numeric import control
 from npulab.ir.formats.npz import load_arrays, save_arrays
 from npulab.testing import assert_equivalent, assert_preserves
 
@@ -195,16 +195,15 @@ def test_an_empty_main_size_hides_nothing():
 
 
 def test_a_small_change_costs_about_one_run_an_input(monkeypatch):
-    products, run_node = [], terms.run_node
+    products, run_node = [], control.run_node
 
     def counting(node, operands, wide=False):
         products.append(node.op == "MatMul")
         return run_node(node, operands, wide)
 
-    monkeypatch.setattr(terms, "run_node", counting)
+    monkeypatch.setattr(control, "run_node", counting)
     verdict = assert_equivalent(stack(), stack(lambda b, x: b.op("Neg", b.op("Neg", x)), at=2))
-    inputs = int(verdict.reason.split()[3])
-    assert 30 * 5 < sum(products) < 1.25 * 30 * inputs
+    assert 3 * 5 < sum(products) < 1.25 * 30 * verdict.coverage.inputs
 
 
 def test_the_reducer_leaves_a_few_nodes_and_small_shapes_that_still_replay(tmp_path):

@@ -1,0 +1,172 @@
+"""Plans the graph inputs of a check: those that coverage needs, then other values and other sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import chain, zip_longest
+
+import numpy as np
+
+from npulab.equiv import tuning
+from npulab.equiv.align.bodies import Body, changed_bodies
+from npulab.equiv.align.bounds import Bound, find_bounds, turning_points
+from npulab.equiv.align.regions import Region
+from npulab.equiv.inputs.aims import size_hints
+from npulab.equiv.inputs.pool import Recipe
+from npulab.equiv.inputs.probes import ORDINARY, SPECIAL, Probe, aimed_probes, repeated_draws
+from npulab.equiv.inputs.samples import Sample
+from npulab.equiv.inputs.sizes import Sizes, distinct, other_choices
+from npulab.equiv.inputs.task import Task
+from npulab.equiv.inputs.work import Work
+from npulab.equiv.numeric.terms import Arrays, Term, cone
+from npulab.equiv.proof.conditions import Entry, Unreachable, entry_to
+from npulab.ir.core import dtypes
+
+
+class Plan:
+    """It depends on the regions alone, and each part is worked out when it is first asked for."""
+
+    def __init__(self, task: Task, regions: Sequence[Region]) -> None:
+        self.task, self.pool, self.regions = task, task.pool, regions
+        self.base = task.pool.small.case.sizes
+        self.changed = list(dict.fromkeys(step for region in regions for step in region.pair.changed_steps))
+
+    @cached_property
+    def bodies(self) -> dict[Body, Entry | Unreachable | None]:
+        """Each changed branch and loop body, with the way into it."""
+        pairs = {tuple(region.pair.changed_steps): region.pair for region in self.regions}.values()
+        return {body: entry_to(body, self.pool) for pair in pairs for body in changed_bodies(pair, self.task.terms)}
+
+    @cached_property
+    def bounds(self) -> list[Bound]:
+        """The bounds in what changed, but for those that the user's own bounds keep out of reach."""
+        aims, inputs = self.pool.feeder.aims, self.task.before.inputs
+        counters = [t for t in inputs if t in aims and aims[t].shapes and t.value.dtype in dtypes.INTEGERS]
+        bounds = find_bounds(self.changed, self.task.before.values, counters, self.task.terms)
+        return [bound for bound in bounds if any(self._most(source) > bound.size for source in bound.sources)]
+
+    def _most(self, source: str | Term) -> float:
+        if isinstance(source, str):
+            return self.pool.limits.get(source, (0, np.inf))[1] if source in self.base else 0
+        domain = self.pool.domains.get(source)
+        return min(domain.high if domain else np.inf, dtypes.info(source.value.dtype).max)
+
+    @cached_property
+    def past_bounds(self) -> dict[tuple[str | Term, int], Sample | None]:
+        """For a source and a size, a sample that passes it; or None where the first graph accepts no such input."""
+        found: dict[tuple[str | Term, int], Sample | None] = {}
+        seconds, work = tuning.FOR_BOUNDS, Work(self.changed, self.task.before.values)
+        for bound in sorted(self.bounds, key=lambda bound: -bound.size):
+            for source in sorted(bound.sources, key=lambda each: each if isinstance(each, str) else each.value.name):
+                is_passed = any(each == source and sample for (each, _), sample in found.items())
+                if is_passed or self._most(source) <= bound.size or (source, bound.size) in found:
+                    continue
+                recipes = list(self._past(source, bound.size))
+                at = {**self.base, source if isinstance(source, str) else "": bound.size + 2}
+                if not recipes or (cost := self.pool.work(at) + work.trial(at)) > seconds:
+                    continue
+                sample = next(filter(None, map(self.pool.make, recipes)), None)
+                if sample or self.pool.refuses(recipes[0]):
+                    found[source, bound.size] = sample
+                    seconds -= cost if sample else 0
+        return found
+
+    def _past(self, source: str | Term, size: int) -> Iterator[Recipe]:
+        if isinstance(source, Term):
+            shape, number = self.pool.small.case.feeds[source].shape, int(min(size + 2, self._most(source)))
+            for place in range(min(int(np.prod(shape)), tuning.SMALL_CONSTANT)):
+                array = np.ones(shape, source.value.dtype)
+                array.flat[place] = number
+                yield Recipe(ORDINARY, self.base, {source: array})
+        elif (usual := self.base[source]) <= size:
+            for each in (size + 2, size + 1, (size // max(usual, 1) + 1) * usual, 2 ** size.bit_length()):
+                yield Recipe(ORDINARY, self.pool.clamped({**self.base, source: max(each, size + 1)}))
+
+    @cached_property
+    def _entered(self) -> list[tuple[Sample, Arrays]]:
+        """A sample for each way into a body, with the integers and booleans that hold it there."""
+        found = {}
+        for entry in self.bodies.values():
+            is_new = isinstance(entry, Entry) and (entry.pinned or entry.sizes != self.base)
+            if isinstance(entry, Entry) and is_new and self.pool.work(entry.sizes) <= tuning.FOR_BOUNDS / 4:
+                sample = self.pool.with_pinned(entry.pinned, entry.sizes)
+                held = {term: array for term, array in entry.pinned.items() if not term.is_real}
+                found |= {sample.number: (sample, held)} if sample else {}
+        return list(found.values())
+
+    @cached_property
+    def _probes(self) -> list[Probe]:
+        feeder = self.pool.feeder
+        return list(feeder.distinct(aimed_probes(feeder.slots(self.base) or ())))
+
+    @cached_property
+    def other_sizes(self) -> list[Sizes]:
+        pool, turns = self.pool, dict.fromkeys(turning_points(self.changed, self.task.before.values))
+        unmet = [turn for turn in turns if not turn.holds(self.base)][: tuning.MOST_TURNS]
+        solved = filter(None, (pool.requirements.solve(self.base, [turn]) for turn in unmet))
+        corners = [{**self.base, name: end} for name, ends in pool.limits.items() for end in ends]
+        choices = chain(solved, other_choices(pool.symbols, self.base, size_hints(self.changed)), corners)
+        fresh = (s for s in distinct(map(pool.clamped, choices)) if s not in (self.base, pool.main.case.sizes))
+        return list(pool.work.affordable(fresh, self.base, tuning.FOR_LARGE_SIZES))
+
+    @cached_property
+    def _recipes(self) -> list[Recipe]:
+        """Other values and other sizes by turns, in each branch, so that even a short list has some of each."""
+        base, probes, others, feeder = self.base, self._probes, self.other_sizes, self.pool.feeder
+        filled = [sizes for sizes in others if 0 not in sizes.values()]
+        lists = [[Recipe(probe, base) for probe in probes], [Recipe(ORDINARY, sizes) for sizes in filled]]
+        for sample, held in self._entered:
+            if held or sample.case.sizes != base:
+                lists.append([Recipe(probe, sample.case.sizes, held) for probe in probes[: tuning.PROBES_A_BRANCH]])
+            if held:
+                lists.append([Recipe(ORDINARY, sizes, held) for sizes in filled[: tuning.PROBES_A_BRANCH]])
+        special = [Recipe(probe, base) for probe in SPECIAL if feeder.has_floats]
+        first, later = (special[:1], special[1:]) if self.task.rules.special_values else ([], special[:2])
+        draws = repeated_draws(tuning.DRAWS if any(region.pair.can_flip for region in self.regions) else 0)
+        return [
+            *first,
+            *filter(None, chain.from_iterable(zip_longest(*lists))),
+            *later,
+            *(Recipe(probe, sizes) for sizes in others[:3] for probe in probes[:4]),
+            *(Recipe(ORDINARY, sizes) for sizes in others if 0 in sizes.values()),
+            *(Recipe(probe, base) for probe in draws if feeder.leaves),
+        ]
+
+    def _afforded(self, seconds: float, fewest: int) -> Iterator[Recipe]:
+        usual = self.pool.work(self.base)
+        for number, recipe in enumerate(self._recipes, 1):
+            seconds -= self._a_sample if recipe.sizes == self.base else min(self.pool.work(recipe.sizes), 4 * usual)
+            if seconds < 0 and number >= fewest:
+                return
+            yield recipe
+
+    @cached_property
+    def _a_sample(self) -> float:
+        """What one more sample costs. Nodes that do not lead to a region need not run, unless they may reject it."""
+        if not self.pool.needs_no_taming:
+            return self.pool.work(self.base)
+        ends = [term for region in self.regions for term in region.pair.before]
+        return max(Work(cone(ends, lambda term: False)[0], self.task.before.values)(self.base), tuning.A_STEP)
+
+    @cached_property
+    def _usual(self) -> list[Recipe]:
+        judging = tuning.RUNS_A_TRIAL * sum(self.task.work(region.pair)(self.base) for region in self.regions)
+        run = max(self._a_sample, judging / (2 * tuning.RUNS_A_TRIAL), tuning.A_STEP)
+        share = max(self._a_sample / (self._a_sample + judging + tuning.A_STEP), tuning.CHEAP_RUN / run)
+        return list(self._afforded(tuning.FOR_SAMPLES * share, tuning.FEWEST_SAMPLES))
+
+    @property
+    def tries_most_probes(self) -> bool:
+        return len(self._usual) >= min(len(self._recipes), 2 * len(self._probes) // 3)
+
+    def samples(self, thorough: bool = False) -> Iterator[Sample]:
+        """The graph inputs on which the regions are tried. A search for a witness is `thorough`, and gets more."""
+        yield from self.pool.everyday
+        yield from (sample for sample, _ in self._entered)
+        recipes = self._usual
+        if thorough:
+            more = list(self._afforded(tuning.FOR_A_SUSPECT / tuning.RUNS_A_TRIAL, 2 * tuning.FEWEST_SAMPLES))
+            recipes = max(recipes, more, key=len)
+        yield from filter(None, map(self.pool.make, recipes))
+        yield from filter(None, self.past_bounds.values())

@@ -1,0 +1,73 @@
+"""Decides regions on the values that graph inputs lead them to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from npulab.equiv import tuning
+from npulab.equiv.align.regions import Region
+from npulab.equiv.decide.means import Decisions, Trying
+from npulab.equiv.decide.plan import Plan
+from npulab.equiv.inputs.samples import Sample
+from npulab.equiv.inputs.task import Task, Trial
+from npulab.equiv.numeric.pair import Pair
+from npulab.equiv.witness.suspect import Suspect, stems_from_rounded_leaves
+
+
+def on_everyday_values(plan: Plan, regions: Sequence[Region]) -> Trying[Decisions]:
+    """The user's samples and ordinary values. Most faults show here, before any solver is asked."""
+    return _on(plan.task, regions, plan.pool.everyday)
+
+
+def on_planned_values(plan: Plan, regions: Sequence[Region]) -> Trying[Decisions]:
+    return _on(plan.task, regions, (sample for sample in plan.samples() if sample not in plan.pool.everyday))
+
+
+def _on(task: Task, regions: Sequence[Region], samples: Iterable[Sample]) -> Trying[Decisions]:
+    suspects: Decisions = {}
+    pairs = {region: task.whole if _is_whole(region.pair, task.whole) else region.pair for region in regions}
+    # Unmerged runs: for what only the whole graphs can judge, and for errors that later ops amplify.
+    for_doubts, for_amplified = tuning.FOR_SAMPLES, tuning.FOR_UNMERGED
+    for sample in samples:
+        cost, trials, is_news = task.work(task.whole).trial(sample.case.sizes), [], False
+        for region, pair in pairs.items():
+            screened = sample is not task.pool.small and task.is_dear(pair)
+            if (region in suspects and cost > for_doubts) or not (trial := task.on(pair, sample, screened)):
+                continue
+            yield trial
+            trials.append(trial)
+            if trial.outcome.finding and region not in suspects and _counts(task, region, sample):
+                if not suspects and (whole := task.on(task.whole, sample)):
+                    yield whole
+                suspects[region], is_news = Suspect(region, trial), True
+        if is_news or task.whole in pairs.values() or all(trial.outcome.is_identical for trial in trials):
+            continue
+        if any(map(_raises_doubt, trials)) and cost <= for_doubts:
+            for_doubts -= cost
+        elif cost <= for_amplified:
+            for_amplified -= cost
+        elif not (sample in task.pool.everyday and any(trial.outcome.ruin for trial in trials)):
+            continue
+        if whole := task.on(task.whole, sample):
+            yield whole
+    return suspects
+
+
+def _is_whole(pair: Pair, whole: Pair) -> bool:
+    return (pair.before, pair.after, pair.leaves) == (whole.before, whole.after, whole.leaves)
+
+
+def _counts(task: Task, region: Region, sample: Sample) -> bool:
+    if not task.pool.accepted([sample.case]) or stems_from_rounded_leaves(task, region, sample):
+        return False
+    if not region.is_output or sample.case.generic or not (whole := task.on(task.whole, sample)):
+        return True
+    # On extreme inputs, the noise that the leaves bring along may be all that there is to an output's difference.
+    return bool(whole.outcome.findings or whole.outcome.unexplained)
+
+
+def _raises_doubt(trial: Trial) -> bool:
+    """A region cannot tell whether a huge or a NaN operand is its due."""
+    outcome = trial.outcome
+    is_special = outcome.special_values_differ and not trial.case.special
+    return bool(outcome.findings or outcome.unexplained or outcome.ruin or is_special or not outcome.compared)

@@ -1,0 +1,76 @@
+"""What a check works on, and what each of its trials gives. Neither changes once it is made."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from npulab.equiv import tuning
+from npulab.equiv.inputs.feeding import Case
+from npulab.equiv.inputs.pool import InputPool
+from npulab.equiv.inputs.samples import Sample, ValueCache
+from npulab.equiv.inputs.settings import Inputs, Ranges, Settings
+from npulab.equiv.inputs.work import Work
+from npulab.equiv.numeric.judge import Outcome, Rules, judge
+from npulab.equiv.numeric.pair import Pair, RejectedError
+from npulab.equiv.numeric.terms import Side, Terms
+from npulab.ir import Graph
+from npulab.support.errors import LimitError
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """One pair judged on one case. `sample` holds the graph inputs behind it, and is None for a region on its own."""
+
+    pair: Pair
+    case: Case
+    outcome: Outcome
+    sample: Sample | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    before: Side
+    after: Side
+    terms: Terms
+    whole: Pair
+    pool: InputPool
+    settings: Settings
+    rules: Rules
+    _trials: dict[tuple[Pair, int, bool], Trial | None] = field(default_factory=dict, init=False)
+    _works: dict[Pair, Work] = field(default_factory=dict, init=False)
+
+    @staticmethod
+    def of(before: Side, after: Side, terms: Terms, cache: ValueCache, settings: Settings, rules: Rules) -> Task:
+        whole = Pair(before.outputs, after.outputs)
+        return Task(before, after, terms, whole, InputPool(before, whole, settings, cache), settings, rules)
+
+    def within(self, before: Graph, after: Graph, inputs: Inputs, ranges: Ranges) -> Task:
+        """The task of comparing two bodies."""
+        terms, settings = Terms(), Settings(inputs=inputs, ranges=ranges, seed=self.settings.seed)
+        return Task.of(Side(before, terms), Side(after, terms), terms, ValueCache(), settings, self.rules)
+
+    def work(self, pair: Pair) -> Work:
+        if pair not in self._works:
+            self._works[pair] = Work(pair.steps, self.before.values)
+        return self._works[pair]
+
+    def is_dear(self, pair: Pair) -> bool:
+        return self.work(pair)(self.pool.small.case.sizes) > 2 * tuning.CHEAP_RUN
+
+    def alone(self, pair: Pair, case: Case, screened: bool = False) -> Trial | None:
+        """The pair on given values of its leaves; None where the original rejects them."""
+        try:
+            outcome = judge(pair, case.feeds, replace(self.rules, screened=screened), case.special, case.own)
+        except (RejectedError, LimitError):
+            return None
+        return Trial(pair, case, outcome)
+
+    def on(self, pair: Pair, sample: Sample, screened: bool = False) -> Trial | None:
+        """The pair on the values that these graph inputs lead to; None where the original rejects them."""
+        if (key := (pair, sample.number, screened)) not in self._trials:
+            try:
+                trial = self.alone(pair, replace(sample.case, feeds=sample.values(pair.leaves)), screened)
+            except RejectedError:
+                trial = None
+            self._trials[key] = trial and Trial(pair, sample.case, trial.outcome, sample)
+        return self._trials[key]

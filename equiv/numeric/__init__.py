@@ -1,0 +1,1 @@
+"""Runs two computations on the same arrays, and judges their results against measured noise."""

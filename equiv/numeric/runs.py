@@ -1,0 +1,152 @@
+"""The ways in which a pair is run, beside the plain one: traced, wide, perturbed and watched."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import TypeAlias
+
+import numpy as np
+
+from npulab.equiv import tuning
+from npulab.equiv.numeric.control import run_metered
+from npulab.equiv.numeric.terms import Operation, Term, declared
+from npulab.interp.step.nodes import read_constant, widen
+from npulab.ir import Array, Node, Trait, has_trait
+from npulab.ir.core import dtypes
+
+# A node that gave elements; or a node and the digest of a graph within it that ran.
+Executed: TypeAlias = tuple[Node, bytes | None]
+
+
+class Traced:
+    """A run in the declared dtypes that records what was executed."""
+
+    def __init__(self) -> None:
+        self.executed: set[Executed] = set()
+
+    def __call__(self, step: Operation, operands: list[Array | None]) -> Sequence[Array]:
+        node = step.node
+        results = run_metered(node, operands, observe=lambda body, _: self.executed.add((node, body.digest)))
+        if any(array.size for array in results):
+            self.executed.add((node, None))
+        return results
+
+
+def wide(step: Operation, operands: list[Array | None]) -> Sequence[Array]:
+    """Every float is float64."""
+    if step.node.op == "Gather" and operands[0] is not None and operands[0].dtype != dtypes.FLOAT64:
+        return [widen(array) for array in declared(step, operands)]  # spares widening a whole embedding table
+    arrays = [
+        None
+        if term is None or array is None
+        else read_constant(term.value, True)
+        if array is term.data
+        else widen(array)
+        for term, array in zip(step.operands, operands)
+    ]
+    return run_metered(step.node, arrays, True)
+
+
+class Perturbed:
+    """A wide run in which all that was rounded is rounded another way. Runs 2n and 2n+1 go opposite ways."""
+
+    def __init__(self, number: int, constants: Collection[Term], rounded_steps: Collection[Operation]) -> None:
+        self.number = number
+        self.constants = constants
+        self.rounded_steps = rounded_steps
+
+    def __call__(self, step: Operation, operands: list[Array | None]) -> Sequence[Array]:
+        arrays = [None if array is None else self._operand(term, array) for term, array in zip(step.operands, operands)]
+        if step not in self.rounded_steps:
+            return wide(step, arrays)
+        if step.node.subgraphs:  # no nudge reaches the constants in there
+            return [self._coarse(array, tuning.FLOAT32_BITS) for array in wide(step, arrays)]
+        return wide(replace(step, node=_with_nudged_attributes(step.node, self.number % 4)), arrays)
+
+    def _operand(self, term: Term | None, array: Array) -> Array:
+        if term in self.constants:
+            return self._nudge(array)
+        return array if term and term.data is not None else self._coarse(array, tuning.FLOAT64_BITS)
+
+    def _nudge(self, constant: Array) -> Array:
+        limits, exact = dtypes.info(constant.dtype), constant.astype(np.float64)
+        # Numbers a power of two apart were rounded alike, so they move alike, and their ratio stays exact.
+        rng = np.random.default_rng([self.number // 2, zlib.crc32(np.frexp(exact.flat[:16])[0].tobytes())])
+        signs = (rng.integers(0, 2, constant.shape, np.int8) ^ (self.number % 2)) * 2 - 1
+        spacing = np.maximum(np.abs(exact) * float(limits.eps), float(limits.smallest_subnormal))
+        moved = np.asarray(exact + signs * tuning.NUDGE * spacing)
+        # It stays short, so that its products with small integers stay exact.
+        spare = np.uint64(2 ** max(48 - limits.nmant, 0) - 1)
+        short = np.asarray(moved.view(np.uint64) & ~spare).view(np.float64)
+        return np.where(np.isfinite(exact) & (exact != 0), short, exact)
+
+    def _coarse(self, array: Array, bits: int) -> Array:
+        """Round towards or away from zero. Short numbers stay exact, and equal ones equal, so ties survive."""
+        if array.dtype != dtypes.FLOAT64:
+            return array
+        low = np.uint64(2 ** (bits + self.number // 2 % 3) - 1)
+        pattern = array.view(np.uint64)
+        coarse = np.asarray((pattern + low if self.number % 2 else pattern) & ~low).view(np.float64)
+        return np.where(np.isfinite(coarse) & np.isfinite(array), coarse, array)
+
+
+@lru_cache(maxsize=1024)
+def _with_nudged_attributes(node: Node, number: int) -> Node:
+    """Attributes are compiled in, so these take only four ways."""
+    signs = ((1, 1), (-1, -1), (1, -1), (-1, 1))[number]
+    names = enumerate(_rounded_attributes(node))
+    nudged = {name: node.attrs[name] * (1 + signs[place % 2] * tuning.NUDGE * 2.0**-23) for place, name in names}
+    return replace(node, attrs={**node.attrs, **nudged})
+
+
+def _rounded_attributes(node: Node) -> list[str]:
+    return [
+        name for name, item in node.attrs.items() if isinstance(item, float) and may_be_rounded(np.array([item], "f"))
+    ]
+
+
+def may_be_rounded(constant: Array) -> bool:
+    """Whether a constant can be the rounded result of a fold. Short numbers like 0.5, and whole ones, are exact."""
+    if constant.dtype not in dtypes.REALS:
+        return False
+    bits = dtypes.info(constant.dtype).nmant + 1
+
+    def has_long_numbers(part: Array) -> bool:
+        numbers = part[np.isfinite(part)].astype(np.float64)
+        is_short = np.ldexp(np.frexp(numbers)[0], bits // 3) % 1 == 0
+        return not (is_short | ((numbers % 1 == 0) & (np.abs(numbers) <= 2.0**bits))).all()
+
+    return has_long_numbers(constant.flat[:64]) or has_long_numbers(constant)
+
+
+def holds_rounded_numbers(step: Operation) -> bool:
+    """Whether the step has constants of its own, in its attributes or in the graphs that it holds."""
+    if step.is_discontinuous and not has_trait(step.node, Trait.CONTROL):
+        return False
+    return bool(_rounded_attributes(step.node) or step.node.subgraphs)
+
+
+class Watched:
+    """A run in the declared dtypes that records where finite operands gave something else."""
+
+    def __init__(self) -> None:
+        self.overflows: list[Operation] = []
+        self.undefined_casts: list[Operation] = []
+
+    def __call__(self, step: Operation, operands: list[Array | None]) -> Sequence[Array]:
+        results = declared(step, operands)
+        arrays = [array for array in operands if array is not None]
+        if not all(map(_is_finite, results)) and all(map(_is_finite, arrays)):
+            self.overflows.append(step)
+        if step.node.op == "Cast" and arrays[0].dtype in dtypes.FLOATS and results[0].dtype in dtypes.INTEGERS:
+            limits, whole = dtypes.info(results[0].dtype), np.trunc(arrays[0].astype(np.float64))
+            if not ((whole >= limits.min) & (whole < limits.max + 1)).all():
+                self.undefined_casts.append(step)
+        return results
+
+
+def _is_finite(array: Array) -> bool:
+    return array.dtype not in dtypes.FLOATS or bool(np.isfinite(array).all())

@@ -1,0 +1,74 @@
+"""Solves for the graph inputs that make a branch or a loop body run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import z3
+
+from npulab.equiv import tuning
+from npulab.equiv.align.bodies import Body
+from npulab.equiv.inputs.pool import InputPool
+from npulab.equiv.inputs.probes import Domain
+from npulab.equiv.inputs.sizes import Sizes, shape_at
+from npulab.equiv.inputs.solver import Formula
+from npulab.equiv.inputs.work import trips_of
+from npulab.equiv.numeric.terms import Arrays
+from npulab.equiv.proof.symbolic import Encoding, UnencodableError
+from npulab.ir.core import dtypes
+from npulab.ir.ops.control import BRANCHES, decided
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Sizes, and the values of some inputs, under which a body should run."""
+
+    sizes: Sizes
+    pinned: Arrays
+
+
+@dataclass(frozen=True)
+class Unreachable:
+    """No input within the user's bounds makes the body run."""
+
+
+def entry_to(body: Body, pool: InputPool) -> Entry | Unreachable | None:
+    """None where the solver cannot tell."""
+    values, base = pool.before.values, pool.small.case.sizes
+    for each in body.path:
+        condition = each.step.reads[0]
+        if each.name in BRANCHES and decided(condition.value) == bool(BRANCHES.index(each.name)):
+            return Unreachable()
+    encoding = Encoding(values, (), lambda value: shape_at(value, base))
+    solver = encoding.solver
+    try:
+        claims = [claim for each in body.path for claim in _guards(each, encoding)]
+    except (UnencodableError, ValueError, z3.Z3Exception):
+        return None
+    solver.bound(pool.limits)
+    claims += encoding.within(pool.domains)
+    shapes = {term: values.get(term, term.value).type for term in encoding.variables}
+    if solver.ask(*claims) is False:
+        # What is impossible over the reals, or at one size, may yet happen.
+        is_sure = all(each.is_static and each.dtype not in dtypes.FLOATS for each in shapes.values())
+        return Unreachable() if is_sure else None
+    ordinary = {term: Domain(-tuning.LARGEST_VALUE, tuning.LARGEST_VALUE) for term in shapes if term.is_real}
+    # An input that decides a shape or a trip count must stay small, and others may as well.
+    for most in (8, tuning.LARGEST_COUNT, None):
+        small = {term: Domain(-most, most) for term in shapes if most and term.value.dtype != dtypes.BOOL}
+        if found := solver.nearest(base, *claims, *encoding.within({**ordinary, **small})):
+            arrays = encoding.read(found[0])
+            return Entry(found[1], {term: arrays[term] for term in pool.before.inputs if term in arrays})
+    return None
+
+
+def _guards(body: Body, encoding: Encoding) -> list[Formula]:
+    step = body.step
+    if step.node.op == "If":
+        condition = encoding[step.reads[0]].item()
+        return [condition if body.name == BRANCHES[0] else z3.Not(condition)]
+    if step.node.op == "Loop":
+        trips, going = (*step.operands, None, None)[:2]
+        return [*([encoding[trips].item() > 0] if trips else []), *([encoding[going].item()] if going else [])]
+    length = trips_of(step.node, [term and encoding.values.get(term, term.value) for term in step.operands])
+    return [] if length is None else [encoding.solver.size(length) > 0]

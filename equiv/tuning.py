@@ -1,0 +1,124 @@
+"""Every number that tunes the checker, with its reason."""
+
+# The noise band
+
+# A one-sided overflow is a fault on inputs of these magnitudes; outside them, honest rewrites overflow too.
+SMALLEST_ORDINARY, LARGEST_ORDINARY = 1e-7, 1.5e5
+# A flip that one perturbation in two causes is then missed once in 65,000 times.
+PERTURBED_RUNS = 16
+# So few runs do not find the largest move that rounding can cause.
+SAFETY = 3.0
+# A constant moves by this many rounding units, since a fold rounds more than once.
+NUDGE = 2.0
+# Bits that a perturbed run drops from a float64: a few for float64's own rounding, or all that float32 lacks.
+FLOAT64_BITS, FLOAT32_BITS = 5, 29
+# Runtimes differ among themselves by up to about this many rounding units of the largest value.
+CLOSE = 16
+# An error or a band of this share of the result says nothing about rounding any more.
+GROSS = 0.02
+# An error of this share of the result leaves no digit of it.
+RUINED = 0.25
+# From this factor on, a loss of accuracy is worth a warning, and a pass must declare it.
+LARGE_ACCURACY_LOSS = 100.0
+
+# The cost of a run, in rough seconds. Costs share out the work and no clock does, so verdicts are repeatable.
+
+A_STEP, AN_ELEMENT, A_PRODUCT, A_COMPILE, A_COMPARED_ELEMENT = 1e-4, 2e-9, 4e-11, 0.04, 1e-7
+# Two sides, each declared and wide.
+RUNS_A_TRIAL = 4
+# Up to this cost a run is cheap enough for every probe: about 45 nodes on small tensors.
+CHEAP_RUN = 0.0045
+# From this cost on, a batch of one saves more than a larger batch shows.
+HEAVY_RUN = 0.2
+
+# Shares of work, in the same seconds
+
+# Graph inputs that lead the regions to their real values. At CHEAP_RUN it pays for all probes.
+FOR_SAMPLES = 0.6
+# Probes of the regions on their own, shared among their distinct forms.
+FOR_REGIONS = 0.3
+# Unmerged runs on inputs where no region objects, for small errors that later ops amplify.
+FOR_UNMERGED = 0.02
+# Sizes far above the usual ones that a constant merely hints at.
+FOR_LARGE_SIZES = 1.0
+# Sizes past a bound of the graph's own. The verdict hangs on these, so they get the most.
+FOR_BOUNDS = 12.0
+# The search for graph inputs that show a suspect region's difference.
+FOR_A_SUSPECT = 4.0
+# Even the dearest graph gets ties, large and small values, and two other sizes.
+FEWEST_SAMPLES, FEWEST_PROBES = 5, 2
+# The share of a budget that locating a fault may take beyond it.
+GRACE = 0.2
+
+# Inputs
+
+# Generated floats stay below this, but for the probes that say otherwise. A range that passes it counts as open.
+LARGEST_VALUE = 1e5
+# Random values of an input that decides a shape or a trip count stay below this. Bounds are passed one by one.
+LARGEST_COUNT = 4096
+# No generated input is larger, whatever bound a size is chasing.
+MOST_ELEMENTS = 2**27
+# A larger constant hints at no size, unless a size is measured against it.
+LARGEST_BOUND = 2**20
+# A longer constant is data, and no list of thresholds.
+SMALL_CONSTANT = 16
+# Thresholds multiply at each op that they are pulled back through.
+MOST_POINTS = 64
+# A tensor with no more distinct values is a mask or a sign, and takes nothing between them.
+FEW_VALUES = 4
+# Small and coprime, so that swapped axes show.
+UNEQUAL_SIZES = (2, 5, 3, 7, 4, 6)
+# What models tend to accept where they refuse those.
+COMMON_SIZES = (4, 8, 1, 12, 16, 6, 32, 24, 60, 64, 128, 224)
+# For an input of unknown rank, the commonest first.
+RANKS = (2, 1, 3, 4)
+# Comparisons of sizes that are solved for. Layers repeat the same few.
+MOST_TURNS = 8
+# A branch that was solved for gets the most telling probes, and as many sizes, all over again.
+PROBES_A_BRANCH = 14
+# Further draws for a region that rounds. With 8 results a draw, a wrong tie in 1 of 100 is then seen 9 times in 10.
+DRAWS = 32
+# Rounds that loops may take beyond what their operands' sizes and constant counts explain.
+SPARE_ROUNDS = 1000
+# Rounds of a body that are kept as its inputs: enough to reach a fault behind a counter.
+KEPT_ROUNDS = 512
+
+# Regions
+
+# Elements by which values are matched: enough to tell layers apart, and few enough to compare all with all.
+SKETCH = 64
+# How far back to look for a link between two leaves of a region. A norm spelled out is this deep.
+KINSHIP_DEPTH = 8
+# How often a region that differs grows downstream, where an op may undo that, and upstream, for what its leaves obey.
+WIDENINGS, DEEPENINGS = 8, 4
+
+# The solver
+
+# Its steps for one question, about a second. They are counted, so that the answer does not depend on the machine.
+SOLVER_STEPS = 2_000_000
+# Its nonlinear arithmetic does not always count its steps, so it also stops after this many milliseconds.
+SOLVER_MILLISECONDS = 5000
+# Each formula costs about 0.1 ms to build, and a proof should not cost more than the trials do.
+MOST_FORMULAS = 600
+# An elementwise region is run on all its inputs at once, if they are no more than this.
+MOST_COMBINATIONS = 2**16
+
+# Witnesses
+
+# A float32 has 24 bits, and the ends of a search may lie as many binary orders apart.
+HALVINGS = 48
+# Searches for one value, of which most fail only by a jump on the way.
+BISECTIONS = 6
+# Newton's method ends in one step on a linear map, and on others it has mostly converged or stalled by then.
+NEWTON_STEPS = 8
+# Pairs of inner values that are tried when a fault is located.
+NARROWINGS = 12
+# Smaller pairs that the reducer tries.
+REDUCTIONS = 400
+
+# Memory
+
+# The first graph's values, kept from pass to pass, and what Python spends on each beside its elements.
+CACHE_BYTES, BYTES_AN_ENTRY = 384 * 2**20, 400
+# A tensor that depends on no input, and grows by more bytes than this, is computed when it is needed.
+LARGEST_FOLD_GROWTH = 2**26
