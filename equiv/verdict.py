@@ -142,7 +142,8 @@ class Verdict:
         if self.status == "equivalent" and self.error:
             rows.append(("error", f"at most {self.error:.1e} of the largest value, on ordinary inputs"))
         if self.status == "different" and self.error:
-            rows.append(("error", f"{self.error:.1e} of the largest value"))
+            is_finite = self.error < float("inf")
+            rows += [("error", f"{self.error:.1e} of the largest value")] if is_finite else []
         rows += self.coverage.rows() if self.status != "different" else []
         if self.accuracy_loss >= LARGE_ACCURACY_LOSS:
             rows.append(("warning", f"the second graph is {self.accuracy_loss:,.0f} times less accurate"))

@@ -48,11 +48,10 @@ _COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 
 
 def _integers(term: Term | None) -> list[int]:
-    if term is None or term.data is not None:
-        is_small = term and term.data is not None and term.data.size <= tuning.SMALL_CONSTANT
-        numbers = term.data.ravel().tolist() if term and term.data is not None and is_small else []
-    else:
-        numbers = [each for each in term.value.elements or () if isinstance(each, int)]
+    elements = term.value.elements or () if term else ()
+    numbers = [each for each in elements[: tuning.SMALL_CONSTANT] if isinstance(each, int | float)]
+    if term and term.data is not None and term.data.size <= tuning.SMALL_CONSTANT:
+        numbers = term.data.ravel().tolist()
     return [int(abs(each)) for each in numbers if 1 < abs(each) < dims.LARGEST_SIZE and each == int(each)]
 
 
@@ -117,7 +116,8 @@ def _counted(
         # A count that meets data, as a length does in a mean, is a count no more.
         is_pure = all(term in counts or term.data is not None or not term.is_real for term in reads)
         known = [counts[term] for term in reads if term in counts and is_pure]
-    if not known or (result.dtype in dtypes.FLOATS and step.node.op not in ("Cast", "Range") and not _is_view(step)):
+    keeps_numbers = step.node.op in ("Cast", "Range") or has_trait(step.node, Trait.MOVEMENT)
+    if not known or (result.dtype in dtypes.FLOATS and not keeps_numbers):
         return None
     sources = sources or frozenset().union(*(each.sources for each in known))
     count = Count(sources, max(each.scale for each in known), max(each.offset for each in known))
@@ -129,10 +129,6 @@ def _counted(
     return count if sources and step.node.op != "Mod" else None
 
 
-def _is_view(step: Operation) -> bool:
-    return has_trait(step.node, Trait.MOVEMENT)
-
-
 def _rounds(
     step: Operation, operands: list[Value | None], inputs: Sequence[Term], counts: Mapping[Term, Count]
 ) -> dict[Term, Count]:
@@ -141,7 +137,10 @@ def _rounds(
     count = counts.get(first) if first and step.node.op == "Loop" else None
     count = count or Count(_symbols([trips_of(step.node, operands)]))
     own = [term for term in inputs if term not in step.reads and term.value.dtype in dtypes.INTEGERS]
-    return dict.fromkeys(own, count) if count.sources else {}
+    # A carried counter may start again at its bound, and what goes wrong then shows when it gets there once more.
+    twice = replace(count, scale=2 * count.scale)
+    index = inputs[0] if step.node.op == "Loop" else None
+    return {term: count if term is index else twice for term in own} if count.sources else {}
 
 
 def _bounds_of(step: Operation, operands: list[Value | None], counts: Mapping[Term, Count]) -> Iterator[Bound]:

@@ -18,8 +18,9 @@ from npulab.ir.core import dtypes
 class Matcher:
     """A match is only a guess: the region that it closes is judged afterwards, element by element."""
 
-    def __init__(self, before: Side, sample: Sample) -> None:
-        self.before, self.sample = before, sample
+    def __init__(self, before: Side, sample: Sample, by_name: bool = False) -> None:
+        """With `by_name`, a value whose namesake has its type matches that or nothing, so that a fault stays in place."""
+        self.before, self.sample, self.by_name = before, sample, by_name
         self._taken: set[Term] = set()
 
     def match(self, new: Term, name: str) -> Term | None:
@@ -33,6 +34,8 @@ class Matcher:
         is_alike = old is not None and (old.shape, old.dtype) == (array.shape, array.dtype)
         if old is not None and is_alike and _distances(_sketch(old)[None], sketch, array.dtype)[0] <= 1:
             return namesake
+        if is_alike and self.by_name and namesake and _op(namesake) == _op(new):
+            return None
         # Many unrelated values are all zeros, or the same few small integers.
         is_telling = np.unique(sketch).size > 1 or (new.is_real and sketch.size == 1 and sketch[0] % 1 != 0)
         if not is_telling or (array.dtype, array.shape) not in self._sketches:

@@ -13,7 +13,7 @@ from typing import TypeAlias
 from npulab.equiv import tuning
 from npulab.equiv.align.matching import Matcher
 from npulab.equiv.align.regions import Alignment, Region
-from npulab.equiv.decide.means import Decisions, Means, Proved, Trying, is_settled
+from npulab.equiv.decide.means import Decision, Decisions, Means, Trying, is_settled
 from npulab.equiv.decide.plan import Plan
 from npulab.equiv.decide.probing import by_probing
 from npulab.equiv.decide.proving import by_proof
@@ -54,7 +54,7 @@ def _investigate(task: Task, end_to_end: bool) -> Trying[Conclusion]:
     return Conclusion(alignment, plan, decisions, next((each for each in lasting if each.stands), None))
 
 
-def _decide(plan: Plan, known: dict[Region, Proved | Suspect | None]) -> Trying[Decisions]:
+def _decide(plan: Plan, known: dict[Region, Decision | None]) -> Trying[Decisions]:
     """Each means in turn takes the regions that are still open. A new suspect is at once tried on the whole graphs."""
     decisions: Decisions = {region: decision for region, decision in known.items() if decision}
     for means in MEANS:
@@ -62,7 +62,8 @@ def _decide(plan: Plan, known: dict[Region, Proved | Suspect | None]) -> Trying[
         found = (yield from means(plan, regions)) if regions else {}
         for suspect in _suspects(found)[:2]:
             yield from confirm(plan.task, suspect, lift_directly(plan.task, suspect))
-        decisions |= found
+        # A mere lead does not take the place of what is known already.
+        decisions |= {region: each for region, each in found.items() if region not in decisions or is_settled(each)}
     return {region: decisions[region] for region in plan.regions if region in decisions}
 
 
@@ -140,7 +141,7 @@ def _lasting(first: Sequence[Suspect], last: Sequence[Suspect]) -> list[Suspect]
     return list(dict.fromkeys([*causes[:2], *sorted(last, key=lambda each: not each.stands)[:2]]))
 
 
-def _carried_over(grown: Plan, plan: Plan, decisions: Decisions) -> dict[Region, Proved | Suspect | None]:
+def _carried_over(grown: Plan, plan: Plan, decisions: Decisions) -> dict[Region, Decision | None]:
     """What is known of the regions that stayed, and of grown ones that still differ on what showed the difference."""
     known = {region: decisions.get(region) for region in grown.regions if region in plan.regions}
     for region, suspect in product(grown.regions, _suspects(decisions)):

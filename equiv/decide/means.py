@@ -9,6 +9,7 @@ from typing import TypeAlias, TypeVar
 from npulab.equiv.align.regions import Region
 from npulab.equiv.decide.plan import Plan
 from npulab.equiv.inputs.task import Trial
+from npulab.equiv.verdict import Location
 from npulab.equiv.witness.suspect import Suspect
 
 T = TypeVar("T")
@@ -23,11 +24,20 @@ class Proved:
     exact: bool
 
 
+@dataclass(frozen=True)
+class Doubtful:
+    """The check of a branch was inconclusive, and nothing outside the branch can settle that."""
+
+    reason: str
+    location: Location | None
+
+
+Decision: TypeAlias = Proved | Suspect | Doubtful
 # A region that a means leaves out is one of which it does not know.
-Decisions: TypeAlias = dict[Region, Proved | Suspect]
+Decisions: TypeAlias = dict[Region, Decision]
 # A means takes all open regions at once, so that they can share graph inputs, and like ones an answer.
 Means: TypeAlias = Callable[[Plan, Sequence[Region]], Trying[Decisions]]
 
 
-def is_settled(decision: Proved | Suspect | None) -> bool:
-    return decision is not None and (decision.exact if isinstance(decision, Proved) else decision.stands)
+def is_settled(decision: Decision | None) -> bool:
+    return decision == Proved(exact=True) or (isinstance(decision, Suspect) and decision.stands)

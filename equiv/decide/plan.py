@@ -86,7 +86,7 @@ class Plan:
     @cached_property
     def _entered(self) -> list[tuple[Sample, Arrays]]:
         """A sample for each way into a body, with the integers and booleans that hold it there."""
-        found = {}
+        found: dict[int, tuple[Sample, Arrays]] = {}
         for entry in self.bodies.values():
             is_new = isinstance(entry, Entry) and (entry.pinned or entry.sizes != self.base)
             if isinstance(entry, Entry) and is_new and self.pool.work(entry.sizes) <= tuning.FOR_BOUNDS / 4:
@@ -105,7 +105,7 @@ class Plan:
         pool, turns = self.pool, dict.fromkeys(turning_points(self.changed, self.task.before.values))
         unmet = [turn for turn in turns if not turn.holds(self.base)][: tuning.MOST_TURNS]
         solved = filter(None, (pool.requirements.solve(self.base, [turn]) for turn in unmet))
-        corners = [{**self.base, name: end} for name, ends in pool.limits.items() for end in ends]
+        corners = [{**self.base, **{name: ends[side] for name, ends in pool.limits.items()}} for side in (0, 1)]
         choices = chain(solved, other_choices(pool.symbols, self.base, size_hints(self.changed)), corners)
         fresh = (s for s in distinct(map(pool.clamped, choices)) if s not in (self.base, pool.main.case.sizes))
         return list(pool.work.affordable(fresh, self.base, tuning.FOR_LARGE_SIZES))
@@ -170,3 +170,24 @@ class Plan:
             recipes = max(recipes, more, key=len)
         yield from filter(None, map(self.pool.make, recipes))
         yield from filter(None, self.past_bounds.values())
+        yield from filter(None, map(self.pool.make, (*self._beyond, *self._largest)))
+
+    @cached_property
+    def _largest(self) -> list[Recipe]:
+        """Each upper bound that the user gave, with the other sizes at their least."""
+        least = self.pool.clamped(dict.fromkeys(self.base, 1))
+        work, recipes, seconds = Work(self.changed, self.task.before.values), [], tuning.FOR_BOUNDS / 2
+        for name, (_, high) in self.pool.limits.items():
+            sizes = {**(self.base if self.pool.work(self.base) <= tuning.CHEAP_RUN else least), name: high}
+            if (cost := self.pool.work(sizes) + work.trial(sizes)) <= seconds:
+                recipes.append(Recipe(ORDINARY, sizes))
+                seconds -= cost
+        return recipes
+
+    @cached_property
+    def _beyond(self) -> list[Recipe]:
+        """The most telling probes again past each bound, where that is cheap: a tile may be wrong for some values."""
+        far = [each.case.sizes for each in self.past_bounds.values() if each and each.case.sizes != self.base]
+        count = [int(tuning.FOR_SAMPLES / len(far) / self.task.work(self.task.whole).trial(sizes)) for sizes in far]
+        probes = self._probes[: tuning.PROBES_A_BRANCH]
+        return [Recipe(probe, sizes) for sizes, most in zip(far, count) for probe in probes[:most]]

@@ -50,8 +50,9 @@ def _decided(plan: Plan, region: Region, given: Mapping[Term, Domain]) -> Trying
         return Proved(is_exact(pair))
     # Where nothing jumps, a difference over the reals is that of a rounded constant, or one that any input shows.
     is_smooth = all(term.is_real for term in pair.leaves) and not any(step.is_discontinuous for step in pair.steps)
-    example = None if is_smooth or not region.stands_alone else question.example(likely_domains(plan, region))
-    return _suspect(plan, region, example, "values that the solver found") if example else None
+    if is_smooth or not region.stands_alone or not (model := question.example(likely_domains(plan, region))):
+        return None
+    return _suspect(plan, region, model, "values that the solver found")
 
 
 def _suspect(plan: Plan, region: Region, example: Arrays, label: str) -> Suspect | None:

@@ -24,23 +24,26 @@ def on_planned_values(plan: Plan, regions: Sequence[Region]) -> Trying[Decisions
 
 
 def _on(task: Task, regions: Sequence[Region], samples: Iterable[Sample]) -> Trying[Decisions]:
-    suspects: Decisions = {}
+    suspects, is_first = Decisions(), True
     pairs = {region: task.whole if _is_whole(region.pair, task.whole) else region.pair for region in regions}
     # Unmerged runs: for what only the whole graphs can judge, and for errors that later ops amplify.
     for_doubts, for_amplified = tuning.FOR_SAMPLES, tuning.FOR_UNMERGED
     for sample in samples:
-        cost, trials, is_news = task.work(task.whole).trial(sample.case.sizes), [], False
+        cost, trials = task.work(task.whole).trial(sample.case.sizes), []
         for region, pair in pairs.items():
             screened = sample is not task.pool.small and task.is_dear(pair)
             if (region in suspects and cost > for_doubts) or not (trial := task.on(pair, sample, screened)):
                 continue
             yield trial
             trials.append(trial)
-            if trial.outcome.finding and region not in suspects and _counts(task, region, sample):
-                if not suspects and (whole := task.on(task.whole, sample)):
+            if trial.outcome.finding and region not in suspects:
+                # The first finding is mostly a plain fault, which the whole graphs show soonest.
+                if is_first and (whole := task.on(task.whole, sample)):
                     yield whole
-                suspects[region], is_news = Suspect(region, trial), True
-        if is_news or task.whole in pairs.values() or all(trial.outcome.is_identical for trial in trials):
+                is_first = False
+                if _counts(task, region, sample):
+                    suspects[region] = Suspect(region, trial)
+        if task.whole in pairs.values() or all(trial.outcome.is_identical for trial in trials):
             continue
         if any(map(_raises_doubt, trials)) and cost <= for_doubts:
             for_doubts -= cost

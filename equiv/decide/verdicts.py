@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from npulab.equiv import tuning
 from npulab.equiv.align.regions import Alignment
 from npulab.equiv.decide.coverage import coverage_of, gaps
-from npulab.equiv.decide.means import Decisions, Proved
+from npulab.equiv.decide.means import Decisions, Doubtful, Proved
 from npulab.equiv.decide.plan import Plan
 from npulab.equiv.inputs.samples import Sample
 from npulab.equiv.inputs.task import Task, Trial
@@ -86,6 +86,8 @@ def of_conclusion(task: Task, conclusion: Conclusion, trials: Sequence[Trial]) -
         how = "the outputs do not show it" if suspect.trial.sample else "no graph input was found that leads there"
         reason = f"a changed region differs on {suspect.trial.case}, but {how}"
         return Verdict("inconclusive", reason, location=location, difference=location.difference, coverage=coverage)
+    if doubtful := next((each for each in decisions.values() if isinstance(each, Doubtful)), None):
+        return Verdict("inconclusive", doubtful.reason, location=doubtful.location, coverage=coverage)
     if gap := next(gaps(plan, decisions, trials), None):
         return Verdict("inconclusive", gap.reason, location=gap.location, coverage=coverage)
     loss, outcomes = _accuracy_loss(trials), [trial.outcome for trial in trials]

@@ -8,12 +8,12 @@ from dataclasses import replace
 from npulab.equiv.align.bodies import BodyPair, paired_bodies, twins
 from npulab.equiv.align.regions import Region
 from npulab.equiv.decide.domains import likely_domains
-from npulab.equiv.decide.means import Decisions, Proved, Trying
+from npulab.equiv.decide.means import Decisions, Doubtful, Proved, Trying
 from npulab.equiv.decide.plan import Plan
 from npulab.equiv.inputs.samples import Sample
 from npulab.equiv.inputs.task import Task
-from npulab.equiv.numeric.terms import Operation
-from npulab.equiv.verdict import Verdict
+from npulab.equiv.numeric.terms import Operation, cone
+from npulab.equiv.verdict import Location, Verdict
 from npulab.equiv.witness.suspect import Suspect
 
 
@@ -25,10 +25,13 @@ def by_bodies(compare: Callable[[Task], Verdict], plan: Plan, regions: Sequence[
         for old, new in twins(region.pair):
             if (old, new) not in checked:
                 pairs = paired_bodies(old, new, plan.task.terms)
-                checked[old, new] = [each and _checked(compare, plan, region, each) for each in pairs]
+                checked[old, new] = [_checked(compare, plan, region, each) if each else None for each in pairs]
             if all(each and each[2].proved for each in checked[old, new]) and _is_all_of(region, old, new):
                 decisions[region] = Proved(exact=False)
             for bodies, sample, verdict in filter(None, checked[old, new]):
+                if verdict.status == "inconclusive" and verdict.difference and _is_free(old) and verdict.location:
+                    place = Location(new.node.name, new.node.op, new.node.output.name, inner=verdict.location.node)
+                    decisions[region] = Doubtful(f"in {bodies.new}, {verdict.reason}", place)
                 if verdict.counterexample is None or region in decisions:
                     continue
                 real, found = sample.values(region.pair.leaves), bodies.outside(verdict.counterexample)
@@ -49,12 +52,18 @@ def _checked(
     if sample is None:
         return None
     verdict = compare(plan.task.within(bodies.before, bodies.after, rounds[:1], {}))
-    if verdict.counterexample is not None:
+    if verdict.difference:
         domains = likely_domains(plan, region)
         ranges = {name: (domains[t].low, domains[t].high) for t, name in bodies.names.items() if t in domains}
         # These ranges are estimates, so nothing is proved within them.
         verdict = replace(compare(plan.task.within(bodies.before, bodies.after, rounds[:1], ranges)), proved=False)
     return bodies, sample, verdict
+
+
+def _is_free(step: Operation) -> bool:
+    """Whether it is an If whose condition says nothing about what its branches read."""
+    condition, captures = (set(cone(terms, lambda term: False)[1]) for terms in (step.reads[:1], step.reads[1:]))
+    return step.node.op == "If" and condition.isdisjoint(captures)
 
 
 def _is_all_of(region: Region, old: Operation, new: Operation) -> bool:

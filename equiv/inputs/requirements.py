@@ -192,7 +192,7 @@ def _largest(value: Value, graph: Graph, depth: int = 16) -> Dim:
     """The largest element of indices that are counted out from sizes."""
     if value.elements:
         is_numbers = all(isinstance(each, int) for each in value.elements)
-        return max(value.elements) if is_numbers else value.elements[0] if len(value.elements) == 1 else None  # type: ignore[no-any-return]
+        return max(value.elements) if is_numbers else value.elements[0] if len(value.elements) == 1 else None
     if not depth or (node := graph.producers.get(value.name)) is None:
         return None
     if node.op == "Range":

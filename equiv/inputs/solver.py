@@ -71,8 +71,8 @@ class Solver:
         for name in names:
             symbol = self.symbols[name]
             if model.eval(symbol, True).as_long() != wish[name]:
-                # A size that was wished to be large passes a bound, so it should rather grow than shrink.
-                for least in (wish[name], 1):
+                # A size that was wished to be large passes a bound, so it should rather grow. A 1 hides much.
+                for least in (wish[name], 2, 1):
                     if isinstance(found := self.ask(*settled, symbol >= least), z3.ModelRef):
                         model = self._least(symbol, least, found, settled)
                         break

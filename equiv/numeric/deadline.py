@@ -17,7 +17,7 @@ class OutOfTimeError(Exception):
 
 @contextmanager
 def until(deadline: float) -> Iterator[None]:
-    token = _DEADLINE.set(deadline)
+    token = _DEADLINE.set(min(deadline, _DEADLINE.get()))
     try:
         yield
     finally:

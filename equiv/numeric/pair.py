@@ -32,7 +32,7 @@ class Pair:
         self._read_after = {term for step in self.new_steps for term in step.reads} | {*before, *after}
 
     def run(self, feeds: Arrays, runner: Runner = declared) -> tuple[list[Array], list[Array]]:
-        """Both sides' outputs; what they share runs once. An ExecutionError, or an endless loop, is the after side's."""
+        """Both sides' outputs; what they share runs once. Any error but RejectedError is the after side's."""
         env = dict(feeds)
         try:
             evaluate(self.before_steps, env, self._read_after, runner)

@@ -20,11 +20,13 @@ from npulab.ir import Node, Trait, has_trait
 
 def first_fault(task: Task, sample: Sample) -> tuple[Pair, Location] | None:
     """The narrowest part that differs on a counterexample when both sides are given the same operands."""
-    alignment = Alignment(task.before, task.after, task.terms, Matcher(task.before, sample).match)
+    alignment = Alignment(task.before, task.after, task.terms, Matcher(task.before, sample, by_name=True).match)
 
     def differs(pair: Pair, trusting: bool = False) -> Finding | None:
         trial = task.on(pair, sample)
-        return trial and (trial.outcome.finding or next(iter(trial.outcome.unexplained if trusting else ()), None))
+        if trial is None:
+            return None
+        return trial.outcome.finding or next(iter(trial.outcome.unexplained if trusting else ()), None)
 
     for trusting in (False, True):
         for region in alignment.regions:
