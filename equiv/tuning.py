@@ -41,8 +41,8 @@ FOR_REGIONS = 0.3
 FOR_UNMERGED = 0.02
 # Sizes far above the usual ones that a constant merely hints at.
 FOR_LARGE_SIZES = 1.0
-# Sizes past a bound of the graph's own. The verdict hangs on these, so they get the most.
-FOR_BOUNDS = 12.0
+# Sizes past a bound in what changed, on which the verdict hangs, and past one elsewhere in the graph.
+FOR_BOUNDS, FOR_OTHER_BOUNDS = 8.0, 0.3
 # The search for graph inputs that show a suspect region's difference.
 FOR_A_SUSPECT = 4.0
 # Even the dearest graph gets ties, large and small values, and two other sizes.

@@ -141,9 +141,6 @@ class Verdict:
             rows.append(("shown by", self.input_kind))
         if self.status == "equivalent" and self.error:
             rows.append(("error", f"at most {self.error:.1e} of the largest value, on ordinary inputs"))
-        if self.status == "different" and self.error:
-            is_finite = self.error < float("inf")
-            rows += [("error", f"{self.error:.1e} of the largest value")] if is_finite else []
         rows += self.coverage.rows() if self.status != "different" else []
         if self.accuracy_loss >= LARGE_ACCURACY_LOSS:
             rows.append(("warning", f"the second graph is {self.accuracy_loss:,.0f} times less accurate"))

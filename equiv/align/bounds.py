@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -13,17 +14,20 @@ from npulab.equiv.align.bodies import bodies_of
 from npulab.equiv.inputs.requirements import Requirement
 from npulab.equiv.inputs.sizes import symbols_of
 from npulab.equiv.inputs.work import trips_of
-from npulab.equiv.numeric.terms import Operation, Term, Terms, cone
+from npulab.equiv.numeric.terms import Operation, Side, Term, Terms, cone
 from npulab.ir import Dim, SymDim, Trait, Value, dims, has_trait
 from npulab.ir.core import dtypes
 from npulab.ir.core.rule_table import RuleTable
+
+# Symbols, by their names, and integer inputs.
+Sources: TypeAlias = frozenset[str | Term]
 
 
 @dataclass(frozen=True)
 class Count:
     """A tensor that grows with symbols or integer inputs. It reaches n by the time they are `scale * n + offset`."""
 
-    sources: frozenset[str | Term]
+    sources: Sources
     scale: int = 1
     offset: int = 0
 
@@ -35,7 +39,8 @@ class Bound:
     step: Operation
     number: int
     size: int
-    sources: frozenset[str | Term]
+    sources: Sources
+    is_changed: bool = False
 
     def __str__(self) -> str:
         names = sorted(each if isinstance(each, str) else each.value.name for each in self.sources)
@@ -67,49 +72,47 @@ def _of_tiling(step: Operation) -> Iterator[tuple[int, int]]:
     return ((number, 2 * number) for number in numbers)
 
 
-def find_bounds(
-    changed: Sequence[Operation], values: Mapping[Term, Value], counters: Collection[Term], terms: Terms
-) -> list[Bound]:
-    """The bounds in the changed steps and their bodies. `counters` are the inputs that decide a shape or trip count."""
+def find_bounds(before: Side, changed: Collection[Operation], counters: Collection[Term], terms: Terms) -> list[Bound]:
+    """The bounds of the first graph and of what changed. `counters` are inputs that decide a shape or trip count."""
     counts = {term: Count(frozenset([term])) for term in counters}
-    bounds: list[Bound] = []
+    symbols, bounds = Sources(symbols_of(before.graph.inputs)), list[Bound]()
 
-    def visit(steps: Iterable[Operation], wanted: Collection[Operation]) -> None:
+    def visit(steps: Iterable[Operation], in_changed_holder: bool) -> None:
         for step in steps:
-            operands = [term and values.get(term, term.value) for term in step.operands]
-            if step in wanted:
-                bounds.extend(_bounds_of(step, operands, counts))
-                for body in (each for each in bodies_of([step], terms) if each.outer is None):
-                    counts.update(_rounds(step, operands, body.side.inputs, counts))
-                    visit(body.steps, set(body.steps))
-            if count := _counted(step, operands, values.get(step.results[0], step.results[0].value), counts):
+            operands = [term and before.values.get(term, term.value) for term in step.operands]
+            is_changed = in_changed_holder or step in changed
+            bounds.extend(replace(each, is_changed=is_changed) for each in _bounds_of(step, operands, counts, symbols))
+            for body in (each for each in bodies_of([step], terms) if each.outer is None):
+                counts.update(_rounds(step, operands, body.side.inputs, counts))
+                visit(body.steps, is_changed)
+            result = before.values.get(step.results[0], step.results[0].value)
+            if count := _counted(step, operands, result, counts, symbols):
                 counts.update(dict.fromkeys(step.results, count))
 
-    visit(cone([term for step in changed for term in step.results], lambda term: False)[0], set(changed))
+    if symbols or counters:
+        visit(cone([*before.outputs, *(step.results[0] for step in changed)], lambda term: False)[0], False)
     return list(dict.fromkeys(bounds))
 
 
-def _symbols(sizes: Iterable[object]) -> frozenset[str | Term]:
+def _symbols(sizes: Iterable[object]) -> Sources:
     return frozenset(name for size in sizes if isinstance(size, SymDim) for name in size.symbols)
 
 
-def _axis_count(term: Term, value: Value, axes: Iterable[int]) -> frozenset[str | Term]:
-    """The symbols behind some axes. For an axis that inference lost, those of the inputs behind the tensor."""
+def _behind(value: Value, axes: Iterable[int], symbols: Sources) -> Sources:
+    """The symbols behind some axes. An axis that inference lost may follow any of them."""
     sizes = [value.shape[axis] for axis in axes] if value.shape else []
-    if None not in sizes:
-        return _symbols(sizes)
-    return frozenset(symbols_of([each.value for each in cone([term], lambda term: False)[1]]))
+    return symbols if None in sizes else _symbols(sizes)
 
 
 def _counted(
-    step: Operation, operands: list[Value | None], result: Value, counts: Mapping[Term, Count]
+    step: Operation, operands: list[Value | None], result: Value, counts: Mapping[Term, Count], symbols: Sources
 ) -> Count | None:
     if result.dtype == dtypes.BOOL or (result.elements and all(isinstance(each, int) for each in result.elements)):
         return None
     if sources := _symbols(result.elements or ()):
         known = [counts[term] for term in step.reads if term in counts] or [Count(sources)]
     elif has_trait(step.node, Trait.SHAPE_ONLY) and operands[0]:
-        known = [Count(_axis_count(step.reads[0], operands[0], range(operands[0].rank or 0)))]
+        known = [Count(_behind(operands[0], range(operands[0].rank or 0), symbols))]
     else:
         is_moved = has_trait(step.node, Trait.MOVEMENT) and step.node.op != "Concat"
         reads = step.reads[:1] if is_moved else step.reads
@@ -143,7 +146,9 @@ def _rounds(
     return {term: count if term is index else twice for term in own} if count.sources else {}
 
 
-def _bounds_of(step: Operation, operands: list[Value | None], counts: Mapping[Term, Count]) -> Iterator[Bound]:
+def _bounds_of(
+    step: Operation, operands: list[Value | None], counts: Mapping[Term, Count], symbols: Sources
+) -> Iterator[Bound]:
     if rule := LIMITS.get(step.node):
         for count in (counts[term] for term in step.reads if term in counts):
             for number, passed in rule(step):
@@ -152,7 +157,7 @@ def _bounds_of(step: Operation, operands: list[Value | None], counts: Mapping[Te
         listed = step.operands[3].data if len(step.operands) > 3 and step.operands[3] else None
         ends = [term.value.elements or () for term in step.reads[1:3]]
         for place, pair in enumerate(zip(*ends)):
-            sources = _axis_count(step.reads[0], sliced, [place if listed is None else int(listed.flat[place])])
+            sources = _behind(sliced, [place if listed is None else int(listed.flat[place])], symbols)
             for end in pair:
                 if sources and isinstance(end, int) and 1 < abs(end) < dims.LARGEST_SIZE:
                     yield Bound(step, abs(end), abs(end), sources)

@@ -19,7 +19,7 @@ class Matcher:
     """A match is only a guess: the region that it closes is judged afterwards, element by element."""
 
     def __init__(self, before: Side, sample: Sample, by_name: bool = False) -> None:
-        """With `by_name`, a value whose namesake has its type matches that or nothing, so that a fault stays in place."""
+        """With `by_name`, a value that has a like namesake matches that or nothing, so a fault stays in place."""
         self.before, self.sample, self.by_name = before, sample, by_name
         self._taken: set[Term] = set()
 

@@ -35,8 +35,11 @@ def coverage_of(plan: Plan, decisions: Decisions, trials: Sequence[Trial]) -> Co
     tried = {name: [case.sizes[name] for case in samples.values() if name in case.sizes] for name in plan.base}
     sizes = {name: (min(each), max(each)) for name, each in tried.items() if each}
     proved = sum(isinstance(decisions.get(region), Proved) for region in plan.regions)
-    untried = [str(bound) for bound in _unpassed(plan, decisions, trials)]
+    untried = []
     if proved < len(plan.regions):
+        # Layers repeat their bounds, so the first stands for all.
+        bounds = {(each.size, each.sources): each for each in reversed(_unpassed(plan, decisions, trials))}
+        untried += reversed([str(bound) for bound in bounds.values()])
         limits = plan.pool.limits.items()
         untried += [f"{name} up to {high:,}" for name, (_, high) in limits if high > sizes.get(name, (0, 0))[1]]
     executed = _executed(trials)
@@ -56,7 +59,7 @@ def gaps(plan: Plan, decisions: Decisions, trials: Sequence[Trial]) -> Iterator[
     for step in (step for region in unproved for step in (*region.pair.new_steps, *region.pair.old_steps)):
         if (step.node, None) not in executed and _can_give_elements(step, plan):
             yield Gap(f"{step.node.name} changed, and gave an empty tensor on every input tried", step.node)
-    for bound in _unpassed(plan, decisions, trials):
+    for bound in (each for each in _unpassed(plan, decisions, trials) if each.is_changed):
         yield Gap(f"no trial could afford {bound}; bound it, or give a sample of that size", bound.step.node)
     for region in _never_compared(plan, decisions, trials):
         yield Gap(f"{plan.task.after.values[region.end].name} was NaN, or lost in noise, on every input tried")
@@ -81,8 +84,8 @@ def _unpassed(plan: Plan, decisions: Decisions, trials: Sequence[Trial]) -> list
     cases = [trial.case for trial in trials if trial.sample and not trial.outcome.endless]
 
     def passes(source: str | Term, size: int) -> bool:
-        if any(key[0] == source and key[1] <= size and not found for key, found in plan.past_bounds.items()):
-            return True  # the first graph accepts nothing so large
+        if plan.past_bounds.get((source, size), True) is None:
+            return True  # the first graph accepts nothing just past it
         if isinstance(source, str):
             return any(case.sizes.get(source, 0) > size for case in cases)
         return any(case.feeds[source].max(initial=0) > size for case in cases)

@@ -40,10 +40,10 @@ class Plan:
 
     @cached_property
     def bounds(self) -> list[Bound]:
-        """The bounds in what changed, but for those that the user's own bounds keep out of reach."""
+        """The graphs' bounds, but for those that the user's own bounds keep out of reach."""
         aims, inputs = self.pool.feeder.aims, self.task.before.inputs
         counters = [t for t in inputs if t in aims and aims[t].shapes and t.value.dtype in dtypes.INTEGERS]
-        bounds = find_bounds(self.changed, self.task.before.values, counters, self.task.terms)
+        bounds = find_bounds(self.task.before, set(self.changed), counters, self.task.terms)
         return [bound for bound in bounds if any(self._most(source) > bound.size for source in bound.sources)]
 
     def _most(self, source: str | Term) -> float:
@@ -56,20 +56,23 @@ class Plan:
     def past_bounds(self) -> dict[tuple[str | Term, int], Sample | None]:
         """For a source and a size, a sample that passes it; or None where the first graph accepts no such input."""
         found: dict[tuple[str | Term, int], Sample | None] = {}
-        seconds, work = tuning.FOR_BOUNDS, Work(self.changed, self.task.before.values)
-        for bound in sorted(self.bounds, key=lambda bound: -bound.size):
+        shares = {True: tuning.FOR_BOUNDS, False: tuning.FOR_OTHER_BOUNDS}
+        work = Work(self.changed, self.task.before.values)
+        for bound in sorted(self.bounds, key=lambda bound: (not bound.is_changed, -bound.size)):
             for source in sorted(bound.sources, key=lambda each: each if isinstance(each, str) else each.value.name):
-                is_passed = any(each == source and sample for (each, _), sample in found.items())
+                is_passed = any(
+                    each == source and size >= bound.size and sample for (each, size), sample in found.items()
+                )
                 if is_passed or self._most(source) <= bound.size or (source, bound.size) in found:
                     continue
                 recipes = list(self._past(source, bound.size))
                 at = {**self.base, source if isinstance(source, str) else "": bound.size + 2}
-                if not recipes or (cost := self.pool.work(at) + work.trial(at)) > seconds:
+                if not recipes or (cost := self.pool.work(at) + work.trial(at)) > shares[bound.is_changed]:
                     continue
                 sample = next(filter(None, map(self.pool.make, recipes)), None)
                 if sample or self.pool.refuses(recipes[0]):
                     found[source, bound.size] = sample
-                    seconds -= cost if sample else 0
+                    shares[bound.is_changed] -= cost if sample else 0
         return found
 
     def _past(self, source: str | Term, size: int) -> Iterator[Recipe]:

@@ -13,7 +13,9 @@ from npulab.equiv.decide.means import Decisions, Proved, Trying
 from npulab.equiv.decide.plan import Plan
 from npulab.equiv.inputs.feeding import Case
 from npulab.equiv.inputs.probes import Domain
+from npulab.equiv.numeric.pair import Pair
 from npulab.equiv.numeric.terms import Arrays, Term
+from npulab.equiv.proof.formulas import FORMULAS
 from npulab.equiv.proof.prover import all_combinations, is_exact, keeps_shape, question_of
 from npulab.equiv.witness.suspect import Suspect, deepenings
 from npulab.ir.core import dtypes
@@ -23,14 +25,26 @@ def by_proof(plan: Plan, regions: Sequence[Region]) -> Trying[Decisions]:
     decisions: Decisions = {}
     answers: dict[object, Proved | None] = {}
     for region in regions:
-        given = {term: plan.pool.domains[term] for term in region.pair.leaves if term in plan.pool.domains}
-        form = region.form(plan.task.before), tuple(map(given.get, region.pair.leaves))
-        decision = answers[form] if form in answers else (yield from _decided(plan, region, given))
-        if not isinstance(decision, Suspect):  # a suspect's values belong to its own leaves
-            answers[form] = decision
-        if decision:
-            decisions[region] = decision
+        for each in _candidates(plan, region):
+            given = {term: plan.pool.domains[term] for term in each.pair.leaves if term in plan.pool.domains}
+            form = each.form(plan.task.before), tuple(map(given.get, each.pair.leaves))
+            decision = answers[form] if form in answers else (yield from _decided(plan, each, given))
+            if not isinstance(decision, Suspect):  # a suspect's values belong to its own leaves
+                answers[form] = decision
+            if decision:
+                decisions[region] = decision
+                break
     return decisions
+
+
+def _candidates(plan: Plan, region: Region) -> list[Region]:
+    """First the region with the producers that confine its leaves, such as a cast from a byte; then the region."""
+
+    def is_decidable(pair: Pair) -> bool:
+        has_formulas = all(FORMULAS.get(step.node) and not step.reads[0].is_real for step in pair.steps)
+        return has_formulas or all_combinations(pair, plan.pool.domains) is not None
+
+    return [*[deeper for deeper in deepenings(region) if is_decidable(deeper.pair)][-1:], region]
 
 
 def _decided(plan: Plan, region: Region, given: Mapping[Term, Domain]) -> Trying[Proved | Suspect | None]:
@@ -64,12 +78,4 @@ def _suspect(plan: Plan, region: Region, example: Arrays, label: str) -> Suspect
         return None
     # Inner floats may never take the one value that the solver picked, so that is a lead and no more.
     is_free = all(term.step is None or term.value.dtype in dtypes.INTEGERS for term in region.read_for_values)
-    return Suspect(
-        region, trial, stands=is_free and not rests_on_structure(plan, region) and _holds_deeper(plan, region)
-    )
-
-
-def _holds_deeper(plan: Plan, region: Region) -> bool:
-    """False where the region is proved equal once the producers of its leaves are taken in."""
-    questions = (question_of(deeper.pair, plan.task.before.values) for deeper in deepenings(region))
-    return not any(question and question.is_refuted(plan.pool.domains) for question in questions)
+    return Suspect(region, trial, stands=is_free and not rests_on_structure(plan, region))

@@ -9,6 +9,7 @@ from npulab.equiv.numeric.control import TooManyRoundsError
 from npulab.equiv.numeric.runs import Perturbed, holds_rounded_numbers, may_be_rounded
 from npulab.equiv.numeric.terms import Arrays, Operation, Runner, Term, cone, declared, evaluate, read
 from npulab.ir import Array, Trait, has_trait
+from npulab.ir.analysis.discontinuity import is_discontinuous
 from npulab.ir.core import dtypes
 from npulab.ir.core.graph import fingerprint
 from npulab.support.errors import ExecutionError
@@ -59,7 +60,17 @@ class Pair:
     @cached_property
     def can_flip(self) -> bool:
         """Whether rounding noise can grow into a whole step somewhere in what changed."""
-        return any(step.is_discontinuous and any(term.is_real for term in step.reads) for step in self.changed_steps)
+        nodes = [step.node for step in self.changed_steps]
+        nodes += [
+            inner
+            for node in nodes
+            if has_trait(node, Trait.CONTROL)
+            for body in node.subgraphs.values()
+            for inner in body.walk()
+        ]
+        return any(
+            is_discontinuous(node) and any(value.dtype in dtypes.REALS for value in node.operands) for node in nodes
+        )
 
     @cached_property
     def adds(self) -> bool:
