@@ -40,7 +40,9 @@ def random_graph(seed: int = 0, case: int = 0) -> Graph:
                 ends.append(last := grown)
     if random.Random(f"{seed}/{case}/control").random() < _WITH_CONTROL_FLOW:
         holder = partial(d.pick(*control_motifs.MOTIFS), grow=_grow_alike)
-        if grown := _grow(d, holder, last):
+        # onnxruntime drops a Cast that changes nothing even where a body reads it, and then cannot run the graph.
+        is_cast = any(node.op == "Cast" and last in node.outputs for node in d.builder.nodes)
+        if not is_cast and (grown := _grow(d, holder, last)):
             ends.append(last := _grow(d, d.pick(*MOTIFS), grown) or grown)
     read = {value.name for node in d.builder.nodes for value in node.operands}
     outputs = [value for value in ends if value is last or (value.name not in read and d.chance(0.9))]

@@ -148,7 +148,8 @@ def _carried_over(grown: Plan, plan: Plan, decisions: Decisions) -> dict[Region,
         given = {} if suspect.trial.sample or not suspect.stands else suspect.trial.case.feeds
         if region not in known and not given.keys().isdisjoint(region.pair.leaves):
             others = grown.pool.small.values(term for term in region.pair.leaves if term not in given)
-            trial = grown.task.alone(region.pair, replace(suspect.trial.case, feeds={**others, **given}))
+            feeds = {term: given[term] if term in given else others[term] for term in region.pair.leaves}
+            trial = grown.task.alone(region.pair, replace(suspect.trial.case, feeds=feeds))
             if trial and trial.outcome.finding:
                 known[region] = Suspect(region, trial)
     return known

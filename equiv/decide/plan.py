@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import chain, zip_longest
+from itertools import chain, islice, zip_longest
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from npulab.equiv.inputs.sizes import Sizes, distinct, other_choices
 from npulab.equiv.inputs.task import Task
 from npulab.equiv.inputs.work import Work
 from npulab.equiv.numeric.terms import Arrays, Term, cone
-from npulab.equiv.proof.conditions import Entry, Unreachable, entry_to
+from npulab.equiv.proof.conditions import Entry, Unreachable, entry_to, sizes_that_flip
 from npulab.ir.core import dtypes
 
 
@@ -109,7 +109,12 @@ class Plan:
         unmet = [turn for turn in turns if not turn.holds(self.base)][: tuning.MOST_TURNS]
         solved = filter(None, (pool.requirements.solve(self.base, [turn]) for turn in unmet))
         corners = [{**self.base, **{name: ends[side] for name, ends in pool.limits.items()}} for side in (0, 1)]
-        choices = chain(solved, other_choices(pool.symbols, self.base, size_hints(self.changed)), corners)
+        choices = chain(
+            solved,
+            islice(sizes_that_flip(self.changed, pool), tuning.MOST_TURNS),
+            other_choices(pool.symbols, self.base, size_hints(self.changed)),
+            corners,
+        )
         fresh = (s for s in distinct(map(pool.clamped, choices)) if s not in (self.base, pool.main.case.sizes))
         return list(pool.work.affordable(fresh, self.base, tuning.FOR_LARGE_SIZES))
 

@@ -312,6 +312,12 @@ _FURTHER = (
         partial(_normal, offset=-5),
         partial(_across, low=0, high=0.05),
     ),
+    Probe("equal values, and the largest integers", partial(_among, numbers=[0.7]), partial(_across, low=1, high=1)),
+    Probe(
+        "equal negative values, and the least integers",
+        partial(_among, numbers=[-300.3]),
+        partial(_across, low=0, high=0),
+    ),
     Probe("mostly zeros", partial(_sprinkled, numbers=[0], share=0.8), _bits),
     Probe("equal inputs", _normal, _small, same_for_all=True),
     Probe("rising values", partial(_ramp, sign=1), partial(_ramp, sign=1)),

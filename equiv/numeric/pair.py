@@ -8,7 +8,7 @@ from functools import cached_property
 from npulab.equiv.numeric.control import TooManyRoundsError
 from npulab.equiv.numeric.runs import Perturbed, holds_rounded_numbers, may_be_rounded
 from npulab.equiv.numeric.terms import Arrays, Operation, Runner, Term, cone, declared, evaluate, read
-from npulab.ir import Array, Trait, has_trait
+from npulab.ir import Array, Node, Trait, Value, has_trait
 from npulab.ir.analysis.discontinuity import is_discontinuous
 from npulab.ir.core import dtypes
 from npulab.ir.core.graph import fingerprint
@@ -43,7 +43,7 @@ class Pair:
         return [read(env, term) for term in self.before], [read(env, term) for term in self.after]
 
     def perturbed(self, number: int) -> Perturbed:
-        return Perturbed(number, *self._rounded)
+        return Perturbed(number, *self._rounded, self._rounded_within)
 
     @cached_property
     def _rounded(self) -> tuple[set[Term], set[Operation]]:
@@ -58,16 +58,27 @@ class Pair:
         return constants, steps
 
     @cached_property
+    def _rounded_within(self) -> set[Value]:
+        """The like for the constants in the bodies of branches and loops."""
+        old, new = (_nodes_within(steps) for steps in (self.old_steps, self.new_steps))
+        keys = {
+            value: fingerprint(value.data)
+            for node in (*old, *new)
+            for value in node.operands
+            if value.data is not None and may_be_rounded(value.data)
+        }
+        common = set.intersection(
+            *({keys.get(value) for node in nodes for value in node.operands} for nodes in (old, new))
+        )
+        tests = [node for node in (*old, *new) if is_discontinuous(node) and node.output.dtype == dtypes.BOOL]
+        return {value for value, key in keys.items() if key not in common} - {
+            v for node in tests for v in node.operands
+        }
+
+    @cached_property
     def can_flip(self) -> bool:
         """Whether rounding noise can grow into a whole step somewhere in what changed."""
-        nodes = [step.node for step in self.changed_steps]
-        nodes += [
-            inner
-            for node in nodes
-            if has_trait(node, Trait.CONTROL)
-            for body in node.subgraphs.values()
-            for inner in body.walk()
-        ]
+        nodes = [*(step.node for step in self.changed_steps), *_nodes_within(self.changed_steps)]
         return any(
             is_discontinuous(node) and any(value.dtype in dtypes.REALS for value in node.operands) for node in nodes
         )
@@ -94,6 +105,11 @@ class Pair:
             if not has_trait(step.node, Trait.SHAPE_ONLY) and not reached.isdisjoint(step.reads):
                 reached.update(step.results)
         return reached
+
+
+def _nodes_within(steps: Sequence[Operation]) -> list[Node]:
+    holders = [step.node for step in steps if has_trait(step.node, Trait.CONTROL)]
+    return [inner for node in holders for body in node.subgraphs.values() for inner in body.walk()]
 
 
 def _compares(step: Operation) -> bool:

@@ -14,7 +14,8 @@ from npulab.equiv import tuning
 from npulab.equiv.numeric.control import run_metered
 from npulab.equiv.numeric.terms import Operation, Term, declared
 from npulab.interp.step.nodes import read_constant, widen
-from npulab.ir import Array, Node, Trait, has_trait
+from npulab.ir import Array, Node, Trait, Value, has_trait
+from npulab.ir.analysis.inference import map_values
 from npulab.ir.core import dtypes
 
 # A node that gave elements; or a node and the digest of a graph within it that ran.
@@ -53,18 +54,41 @@ def wide(step: Operation, operands: list[Array | None]) -> Sequence[Array]:
 class Perturbed:
     """A wide run in which all that was rounded is rounded another way. Runs 2n and 2n+1 go opposite ways."""
 
-    def __init__(self, number: int, constants: Collection[Term], rounded_steps: Collection[Operation]) -> None:
+    def __init__(
+        self, number: int, constants: Collection[Term], rounded_steps: Collection[Operation], within: Collection[Value]
+    ) -> None:
+        """`within` are the constants to nudge in the bodies of branches and loops."""
         self.number = number
         self.constants = constants
         self.rounded_steps = rounded_steps
+        self.within = within
 
     def __call__(self, step: Operation, operands: list[Array | None]) -> Sequence[Array]:
         arrays = [None if array is None else self._operand(term, array) for term, array in zip(step.operands, operands)]
         if step not in self.rounded_steps:
             return wide(step, arrays)
-        if step.node.subgraphs:  # no nudge reaches the constants in there
-            return [self._coarse(array, tuning.FLOAT32_BITS) for array in wide(step, arrays)]
+        if step.node.subgraphs:  # no nudge reaches the attributes in there, or a kernel's constants
+            results = wide(replace(step, node=self._with_nudged_bodies(step.node)), arrays)
+            return [self._coarse(array, tuning.FLOAT32_BITS) for array in results]
         return wide(replace(step, node=_with_nudged_attributes(step.node, self.number % 4)), arrays)
+
+    def _with_nudged_bodies(self, node: Node) -> Node:
+        """A loop applies a rounded constant once a round, so its error adds up."""
+        if not (self.within and has_trait(node, Trait.CONTROL)):
+            return node
+
+        def nudged(value: Value) -> Value:
+            return (
+                replace(value, data=self._nudge(value.data))
+                if value.data is not None and value in self.within
+                else value
+            )
+
+        bodies = {name: map_values(body, nudged) for name, body in node.subgraphs.items()}
+        bodies = {
+            name: replace(body, nodes=tuple(map(self._with_nudged_bodies, body.nodes))) for name, body in bodies.items()
+        }
+        return replace(node, attrs={**node.attrs, **bodies})
 
     def _operand(self, term: Term | None, array: Array) -> Array:
         if term in self.constants:

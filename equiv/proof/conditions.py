@@ -1,7 +1,9 @@
-"""Solves for the graph inputs that make a branch or a loop body run."""
+"""Solves for the graph inputs that make a branch or a loop body run, or a test on sizes come out either way."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import z3
@@ -13,7 +15,7 @@ from npulab.equiv.inputs.probes import Domain
 from npulab.equiv.inputs.sizes import Sizes, shape_at
 from npulab.equiv.inputs.solver import Formula
 from npulab.equiv.inputs.work import trips_of
-from npulab.equiv.numeric.terms import Arrays
+from npulab.equiv.numeric.terms import Arrays, Operation
 from npulab.equiv.proof.symbolic import Encoding, UnencodableError
 from npulab.ir.core import dtypes
 from npulab.ir.ops.control import BRANCHES, decided
@@ -60,6 +62,18 @@ def entry_to(body: Body, pool: InputPool) -> Entry | Unreachable | None:
             arrays = encoding.read(found[0])
             return Entry(found[1], {term: arrays[term] for term in pool.before.inputs if term in arrays})
     return None
+
+
+def sizes_that_flip(steps: Iterable[Operation], pool: InputPool) -> Iterator[Sizes]:
+    """For each conjunction or disjunction of tests on sizes, sizes that make it true, and others that make it false."""
+    base, values = pool.small.case.sizes, pool.before.values
+    for step in (step for step in steps if base and step.node.op in ("And", "Or") and step.node.output.type.is_static):
+        encoding = Encoding(values, (), lambda value: shape_at(value, base))
+        with suppress(UnencodableError, ValueError, z3.Z3Exception):
+            tests = encoding[step.results[0]].ravel()
+            encoding.solver.bound(pool.limits)
+            claims = [tests[0], z3.Not(tests[0])] if tests.size and not encoding.variables else []
+            yield from (found[1] for claim in claims if (found := encoding.solver.nearest(base, claim)))
 
 
 def _guards(body: Body, encoding: Encoding) -> list[Formula]:

@@ -41,12 +41,18 @@ class Question:
 
 def question_of(pair: Pair, values: Mapping[Term, Value]) -> Question | None:
     """For elementwise steps at any size, or for small tensors whose shapes are fixed. None for all else."""
-    if keeps_shape(pair, values) and all(FORMULAS.get(step.node) for step in pair.changed_steps):
-        encoding = Encoding(values, pair.leaves)
-    elif _is_small_and_fixed(pair, values) and all(TENSOR_FORMULAS.get(step.node) for step in pair.changed_steps):
-        encoding = Encoding(values, pair.leaves, lambda value: value.type.static_shape)
-    else:
-        return None
+    is_elementwise = keeps_shape(pair, values) and all(FORMULAS.get(step.node) for step in pair.changed_steps)
+    is_tensors = _is_small_and_fixed(pair, values) and all(
+        TENSOR_FORMULAS.get(step.node) for step in pair.changed_steps
+    )
+    # One element for all is the cheaper, but it knows nothing of a sum or a transpose that both sides share.
+    wants_tensors = is_tensors and not (is_elementwise and all(FORMULAS.get(step.node) for step in pair.steps))
+    if wants_tensors and (question := _asked(pair, Encoding(values, pair.leaves, lambda v: v.type.static_shape))):
+        return question
+    return _asked(pair, Encoding(values, pair.leaves)) if is_elementwise else None
+
+
+def _asked(pair: Pair, encoding: Encoding) -> Question | None:
     try:
         before, after = encoding[pair.before[0]], encoding[pair.after[0]]
     except (UnencodableError, ValueError, z3.Z3Exception):  # shapes that do not fit, or an order of booleans

@@ -37,6 +37,7 @@ FAULTS = {
     "a counter that is not reset": (LIST, scanning("o = Where(e, @, u)"), "$0", "u", "o"),
     "the third tile": (LIST, "s = Size(x) d = Div(s, $48) m = Min(d, $@) f = Cast<to=1>(m) y = Mul(x, f)", "9223372036854775807", "4", "m"),
     "a size that meets a fixed axis": ("(float[N,24] x) => (float[N,24] y)", "a = Shape<end=1>(x) b = Shape<start=1>(x) e = @(a, b) f = Cast<to=1>(e) y = Mul(x, f)", "Less", "LessOrEqual", "e"),
+    "two tests on a size": (LIST, "s = Size(x) a = Mod(s, $16) b = Mod(s, $5) e = Equal(a, $0) f = Equal(b, $3) c = And(e, f) u = @(x) y = Where(c, u, x)", "Sin", "Cos", "u"),
     "a square of a size in 32 bits": (LIST, "s = Size(x) c = Cast<to=@>(s) m = Mul(c, c) f = Cast<to=1>(m) y = Mul(x, f)", "7", "6", None),
     "a cap on an input that is a size": ("(float[1] x, int64[1] k) => (float[A] y)", "m = @ y = Expand(x, m)", "Identity(k)", "Min(k, $[20000])", None),
     "a tensor that is empty at small sizes": (ROWS, "s = Slice(x, $[700], $[9223372036854775807], $[0]) u = @(s) y = Concat<axis=0>(x, u)", "Sin", "Cos", "u"),
@@ -52,6 +53,21 @@ def test_a_fault_off_the_usual_path_is_caught_and_located(name):
     assert replays(before, after, verdict.counterexample)
     blamed = next(node for node in second.walk() if node.name == (verdict.location.inner or verdict.location.node))
     assert culprit in (None, blamed.output.name), verdict
+
+
+CORRECT = {
+    "factors merged in a loop": (MODE, looping("k", "a = Mul(s, $0.3) b = Mul(a, $0.7) t = Tanh(b)"), looping("k", "b = Mul(s, $0.21) t = Tanh(b)")),
+    "a step taken out of a loop": (MODE, looping("k", "e = Sigmoid(x) t = Mul(s, e)"), "e = Sigmoid(x) " + looping("k", "t = Mul(s, e)")),
+    "a branch made a choice": (MODE, branching("c = Greater(k, $3)", "p = Sin(x)"), "c = Greater(k, $3) p = Sin(x) q = Abs(x) y = Where(c, p, q)"),
+    "what the condition implies": (MODE, *(branching("m = ReduceMin<keepdims=0>(x) c = Greater(m, $0.0)", f"p = {op}(x)") for op in ("Abs", "Identity"))),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_a_right_rewrite_of_control_flow_raises_no_alarm(name):
+    signature, *bodies = CORRECT[name]
+    verdict = npulab.check(*(graph(signature, body) for body in bodies))
+    assert verdict.status == "equivalent", verdict
 
 
 def test_a_right_rewrite_in_a_rare_branch_is_covered_and_proved():
