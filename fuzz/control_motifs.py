@@ -50,9 +50,9 @@ def _condition(d: Draw) -> Value:
     if kind == "flag":
         return d.builder.input(kind, "bool", ())
     if kind == "mode":
-        return d.builder.op("Equal", d.builder.input(kind, "int64", ()), d.pick(2, 8000, 16000))
+        return d.builder.add("Equal", [d.builder.input(kind, "int64", ()), d.pick(2, 8000, 16000)], {}).output
     first = d.builder.op("Cast", d.builder.inputs[0], to="float32")
-    return d.builder.op("Greater", d.builder.op("ReduceMax", first, keepdims=0), 0.5)
+    return d.builder.add("Greater", [d.builder.op("ReduceMax", first, keepdims=0), 0.5], {}).output
 
 
 MOTIFS = (branch, branch, loop, scan)

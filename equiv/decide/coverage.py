@@ -35,7 +35,7 @@ def coverage_of(plan: Plan, decisions: Decisions, trials: Sequence[Trial]) -> Co
     tried = {name: [case.sizes[name] for case in samples.values() if name in case.sizes] for name in plan.base}
     sizes = {name: (min(each), max(each)) for name, each in tried.items() if each}
     proved = sum(isinstance(decisions.get(region), Proved) for region in plan.regions)
-    untried = []
+    untried: list[str] = []
     if proved < len(plan.regions):
         # Layers repeat their bounds, so the first stands for all.
         bounds = {(each.size, each.sources): each for each in reversed(_unpassed(plan, decisions, trials))}

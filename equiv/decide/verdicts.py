@@ -119,7 +119,7 @@ def of_conclusion(task: Task, conclusion: Conclusion, trials: Sequence[Trial]) -
 def _accuracy_loss(trials: Sequence[Trial]) -> float:
     """Rounding is lucky now and then, so one probe alone does not count."""
     losses = defaultdict(list)
-    for trial in dict.fromkeys(trials):
+    for trial in {(trial.pair, trial.case): trial for trial in trials}.values():
         if trial.case.generic and trial.outcome.accuracy_loss:
             losses[trial.pair].append(trial.outcome.accuracy_loss)
     return max((sorted(each)[-2] for each in losses.values() if len(each) > 1), default=1.0)

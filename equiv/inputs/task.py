@@ -36,7 +36,7 @@ class Task:
     pool: InputPool
     settings: Settings
     rules: Rules
-    _trials: dict[tuple[Pair, int, bool], Trial | None] = field(default_factory=dict, init=False)
+    _trials: dict[object, Trial | None] = field(default_factory=dict, init=False)
     _works: dict[Pair, Work] = field(default_factory=dict, init=False)
 
     @staticmethod
@@ -67,10 +67,12 @@ class Task:
 
     def on(self, pair: Pair, sample: Sample, screened: bool = False) -> Trial | None:
         """The pair on the values that these graph inputs lead to; None where the original rejects them."""
-        if (key := (pair, sample.number, screened)) not in self._trials:
+        key = *map(tuple, (pair.before, pair.after, pair.leaves)), sample.number, screened
+        if key not in self._trials:
             try:
                 trial = self.alone(pair, replace(sample.case, feeds=sample.values(pair.leaves)), screened)
             except RejectedError:
                 trial = None
             self._trials[key] = trial and Trial(pair, sample.case, trial.outcome, sample)
-        return self._trials[key]
+        known = self._trials[key]
+        return replace(known, pair=pair) if known and known.pair is not pair else known

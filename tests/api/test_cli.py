@@ -78,6 +78,16 @@ def test_check_exits_0_when_equivalent_and_3_when_inconclusive(cli):
     assert cli("check", "clip.onnx", "relu.onnx", "--budget", "1e-9")[0] == 3
 
 
+def test_size_bounds_a_symbol_and_shape_gives_it_a_size(cli):
+    for name, end in (("cut", 100), ("whole", 2**62)):
+        b = npulab.GraphBuilder()
+        npulab.save(b.build(y=b.op("Slice", b.input("x", "float32", ("n",)), [0], [end])), f"{name}.onnx")
+    options = "--size n=1:100 --shape n=64", "--size n=1:101", "--size n=many", "--size m=1:2"
+    assert [cli("check", "cut.onnx", "whole.onnx", *each.split())[0] for each in options] == [0, 1, 2, 2]
+    calls = "cost --shape n=64", "run --shape n=64", "opt --size n=1:8"
+    assert [cli(*call.split(), "cut.onnx")[0] for call in calls] == [0, 0, 0]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
