@@ -38,7 +38,7 @@ FOR_SAMPLES = 0.6
 # Probes of the regions on their own, shared among their distinct forms.
 FOR_REGIONS = 0.3
 # Unmerged runs on inputs where no region objects, for small errors that later ops amplify.
-FOR_UNMERGED = 0.02
+FOR_UNMERGED = 0.01
 # Sizes far above the usual ones that a constant merely hints at.
 FOR_LARGE_SIZES = 1.0
 # Sizes past a bound in what changed, on which the verdict hangs, and past one elsewhere in the graph.

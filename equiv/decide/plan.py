@@ -19,7 +19,7 @@ from npulab.equiv.inputs.samples import Sample
 from npulab.equiv.inputs.sizes import Sizes, distinct, other_choices
 from npulab.equiv.inputs.task import Task
 from npulab.equiv.inputs.work import Work
-from npulab.equiv.numeric.terms import Arrays, Term, cone
+from npulab.equiv.numeric.terms import Arrays, Operation, Term, cone
 from npulab.equiv.proof.conditions import Entry, Unreachable, entry_to, sizes_that_flip
 from npulab.ir.core import dtypes
 
@@ -104,14 +104,20 @@ class Plan:
         return list(feeder.distinct(aimed_probes(feeder.slots(self.base) or ())))
 
     @cached_property
+    def _leading(self) -> list[Operation]:
+        """The changed steps, and then those that lead to them: a test up there may keep a changed value from use."""
+        earlier = cone([step.results[0] for step in self.changed], lambda term: False)[0] if self.base else []
+        return list(dict.fromkeys((*self.changed, *earlier)))
+
+    @cached_property
     def other_sizes(self) -> list[Sizes]:
-        pool, turns = self.pool, dict.fromkeys(turning_points(self.changed, self.task.before.values))
+        pool, turns = self.pool, dict.fromkeys(turning_points(self._leading, self.task.before.values))
         unmet = [turn for turn in turns if not turn.holds(self.base)][: tuning.MOST_TURNS]
         solved = filter(None, (pool.requirements.solve(self.base, [turn]) for turn in unmet))
         corners = [{**self.base, **{name: ends[side] for name, ends in pool.limits.items()}} for side in (0, 1)]
         choices = chain(
             solved,
-            islice(sizes_that_flip(self.changed, pool), tuning.MOST_TURNS),
+            islice(sizes_that_flip(self._leading, pool), tuning.MOST_TURNS),
             other_choices(pool.symbols, self.base, size_hints(self.changed)),
             corners,
         )

@@ -15,7 +15,7 @@ from npulab.equiv.inputs.feeding import Case
 from npulab.equiv.inputs.probes import Domain
 from npulab.equiv.numeric.pair import Pair
 from npulab.equiv.numeric.terms import Arrays, Term
-from npulab.equiv.proof.formulas import FORMULAS
+from npulab.equiv.proof.formulas import FORMULAS, uninterpreted
 from npulab.equiv.proof.prover import all_combinations, is_exact, keeps_shape, question_of
 from npulab.equiv.witness.suspect import Suspect, deepenings
 from npulab.ir.core import dtypes
@@ -58,15 +58,24 @@ def _decided(plan: Plan, region: Region, given: Mapping[Term, Domain]) -> Trying
             if finding and finding.difference.index:
                 example = {term: np.asarray(array[finding.difference.index]) for term, array in every.items()}
                 return _suspect(plan, region, example, "the one in a whole small domain that differs")
-    if (question := question_of(pair, task.before.values)) is None:
+    # Where nothing jumps, a difference over the reals is that of a rounded constant, or one that any input shows.
+    is_smooth = all(term.is_real for term in pair.leaves) and not any(step.is_discontinuous for step in pair.steps)
+    if (is_smooth and _rests_on_an_identity(pair)) or (question := question_of(pair, task.before.values)) is None:
         return None
     if question.is_refuted(given):
         return Proved(is_exact(pair))
-    # Where nothing jumps, a difference over the reals is that of a rounded constant, or one that any input shows.
-    is_smooth = all(term.is_real for term in pair.leaves) and not any(step.is_discontinuous for step in pair.steps)
     if is_smooth or not region.stands_alone or not (model := question.example(likely_domains(plan, region))):
         return None
     return _suspect(plan, region, model, "values that the solver found")
+
+
+def _rests_on_an_identity(pair: Pair) -> bool:
+    """Whether one side alone has a function, such as Sqrt, of which the solver knows nothing."""
+    old, new = (
+        {step.node.op for step in steps if FORMULAS.get(step.node) is uninterpreted}
+        for steps in (pair.old_steps, pair.new_steps)
+    )
+    return old != new
 
 
 def _suspect(plan: Plan, region: Region, example: Arrays, label: str) -> Suspect | None:

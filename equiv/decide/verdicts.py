@@ -98,6 +98,9 @@ def of_conclusion(task: Task, conclusion: Conclusion, trials: Sequence[Trial]) -
         "some integers or booleans flip, where rounding noise explains it": any(
             trial.outcome.flipped for trial in trials if trial.sample and trial.case.generic
         ),
+        "a changed region differs on values that no input was found to give it": any(
+            isinstance(each, Suspect) for each in decisions.values()
+        ),
     }
     proofs = [decisions.get(region) for region in plan.regions]
     is_exact = all(each == Proved(exact=True) for each in proofs)

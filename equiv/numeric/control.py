@@ -23,7 +23,7 @@ def run_metered(
     node: Node, operands: Sequence[Array | None], wide: bool = False, observe: Observer | None = None
 ) -> Sequence[Array]:
     """Like `run_node`. `observe` is given each body that runs, with its inputs."""
-    if not has_trait(node, Trait.CONTROL):
+    if not (node.attrs and has_trait(node, Trait.CONTROL)):
         return run_node(node, operands, wide)
     longest = max((size for array in operands if array is not None for size in array.shape), default=0)
     allowed = tuning.SPARE_ROUNDS + _expected_rounds(node, operands, longest)

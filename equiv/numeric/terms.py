@@ -50,10 +50,10 @@ class Operation:
     operands: tuple[Term | None, ...]
     results: tuple[Term, ...] = ()
     order: int = field(default_factory=_clock.__next__)
+    reads: list[Term] = field(init=False)
 
-    @property
-    def reads(self) -> list[Term]:
-        return [term for term in self.operands if term is not None]
+    def __post_init__(self) -> None:
+        self.reads = [term for term in self.operands if term is not None]
 
     @property
     def is_discontinuous(self) -> bool:
