@@ -80,11 +80,14 @@ class Coverage:
     # How many regions changed, and how many of them were proved equal.
     regions: int = 0
     proved_regions: int = 0
+    # The changed branches and loop bodies that, as the solver shows, no input within the user's bounds reaches.
+    unreachable: tuple[str, ...] = ()
 
     def rows(self) -> list[tuple[str, str]]:
         spans = [f"{name}={low}" + f":{high}" * (high > low) for name, (low, high) in self.sizes.items()]
         proofs = [f"{self.proved_regions} of {self.regions} changed regions"] if self.proved_regions else []
         lists = {"sizes": spans, "branches": self.branches, "proved": proofs, "untried": self.untried}
+        lists["never run"] = [f"{body}, which no input reaches" for body in self.unreachable]
         return [(label, ", ".join(items)) for label, items in lists.items() if items]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -60,7 +61,7 @@ def _integers(term: Term | None) -> list[int]:
     return [int(abs(each)) for each in numbers if 1 < abs(each) < dims.LARGEST_SIZE and each == int(each)]
 
 
-@LIMITS.of(*_COMPARISONS, "Min", "Max", "Clip")
+@LIMITS.of(*_COMPARISONS, "Min", "Max", "Clip", "BitwiseAnd", "BitwiseOr", "BitwiseXor")
 def _of_comparison(step: Operation) -> Iterator[tuple[int, int]]:
     return ((number, number) for term in step.reads for number in _integers(term))
 
@@ -70,6 +71,18 @@ def _of_tiling(step: Operation) -> Iterator[tuple[int, int]]:
     """A carry from tile to tile can first go wrong in the third."""
     numbers = _integers(step.operands[1]) if step.results[0].value.dtype in dtypes.INTEGERS else []
     return ((number, 2 * number) for number in numbers)
+
+
+@LIMITS.of("Cast")
+def _of_narrow_dtype(step: Operation) -> Iterator[tuple[int, int]]:
+    """Real lengths outgrow a dtype of 16 bits or fewer: first its exact integers, then its range."""
+    dtype = step.results[0].value.dtype
+    if dtype == dtypes.BOOL or dtype.itemsize > 2:
+        return iter(())
+    limits = dtypes.info(dtype)
+    ends = [int(limits.max)] if dtype in dtypes.INTEGERS else [2 ** (limits.nmant + 1), int(limits.max)]
+    # What lies just past a float's end is rounded back to it, and an index stays below its length.
+    return ((end, end + end // 16) for end in ends if end < dims.LARGEST_SIZE)
 
 
 def find_bounds(before: Side, changed: Collection[Operation], counters: Collection[Term], terms: Terms) -> list[Bound]:
@@ -119,17 +132,29 @@ def _counted(
         # A count that meets data, as a length does in a mean, is a count no more.
         is_pure = all(term in counts or term.data is not None or not term.is_real for term in reads)
         known = [counts[term] for term in reads if term in counts and is_pure]
-    keeps_numbers = step.node.op in ("Cast", "Range") or has_trait(step.node, Trait.MOVEMENT)
+    factor = _float_factor(step)
+    keeps_numbers = factor or step.node.op in ("Cast", "Range") or has_trait(step.node, Trait.MOVEMENT)
     if not known or (result.dtype in dtypes.FLOATS and not keeps_numbers):
         return None
     sources = sources or frozenset().union(*(each.sources for each in known))
     count = Count(sources, max(each.scale for each in known), max(each.offset for each in known))
+    if factor:
+        return replace(count, scale=count.scale * math.ceil(1 / factor))
     number = max(_integers(step.operands[-1]), default=0)
     if step.node.op == "Div" and number:
         return replace(count, scale=count.scale * number)
     if step.node.op == "Sub":
         return replace(count, offset=count.offset + count.scale * number)
     return count if sources and step.node.op != "Mod" else None
+
+
+def _float_factor(step: Operation) -> float | None:
+    """The constant by which a step scales a float, if that is all that it does."""
+    constants = {"Mul": step.reads, "Div": step.reads[1:]}.get(step.node.op, ())
+    for data in (term.data for term in constants if term.is_real):
+        if data is not None and data.size == 1 and 0 < (number := abs(float(data.item()))) < math.inf:
+            return number if step.node.op == "Mul" else 1 / number
+    return None
 
 
 def _rounds(

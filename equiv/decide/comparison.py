@@ -79,7 +79,7 @@ def compare(
         if task.whole.before == task.whole.after:
             return Verdict("equivalent", "both have the very same structure, once constants are evaluated", proved=True)
         if task.pool.refusal:
-            return Verdict("inconclusive", f"the first graph rejects every input tried: {task.pool.refusal}")
+            return Verdict("inconclusive", f"the first graph ran on no input tried: {task.pool.refusal}")
         investigation = _investigate(task, end_to_end)
         while conclusion is None and not (best and best.finding.clarity >= PLAIN):
             try:

@@ -44,7 +44,8 @@ def coverage_of(plan: Plan, decisions: Decisions, trials: Sequence[Trial]) -> Co
         untried += [f"{name} up to {high:,}" for name, (_, high) in limits if high > sizes.get(name, (0, 0))[1]]
     executed = _executed(trials)
     branches = dict.fromkeys(str(body) for body in plan.bodies if _key(body) in executed)
-    return Coverage(len(samples), sizes, tuple(branches), tuple(untried), len(plan.regions), proved)
+    unreachable = dict.fromkeys(str(body) for body, entry in plan.bodies.items() if isinstance(entry, Unreachable))
+    return Coverage(len(samples), sizes, tuple(branches), tuple(untried), len(plan.regions), proved, tuple(unreachable))
 
 
 def gaps(plan: Plan, decisions: Decisions, trials: Sequence[Trial]) -> Iterator[Gap]:

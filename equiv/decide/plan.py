@@ -63,11 +63,17 @@ class Plan:
                 is_passed = any(
                     each == source and size >= bound.size and sample for (each, size), sample in found.items()
                 )
-                if is_passed or self._most(source) <= bound.size or (source, bound.size) in found:
+                if (
+                    (is_passed and not bound.is_changed)
+                    or self._most(source) <= bound.size
+                    or (source, bound.size) in found
+                ):
                     continue
                 recipes = list(self._past(source, bound.size))
                 at = {**self.base, source if isinstance(source, str) else "": bound.size + 2}
-                if not recipes or (cost := self.pool.work(at) + work.trial(at)) > shares[bound.is_changed]:
+                cost = self.pool.work(at) + work.trial(at)
+                # What wraps round may be right again further on, so a passed bound is still tried where that is cheap.
+                if not recipes or cost > min(shares[bound.is_changed], tuning.FOR_OTHER_BOUNDS if is_passed else cost):
                     continue
                 sample = next(filter(None, map(self.pool.make, recipes)), None)
                 if sample or self.pool.refuses(recipes[0]):

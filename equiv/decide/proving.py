@@ -16,7 +16,7 @@ from npulab.equiv.inputs.probes import Domain
 from npulab.equiv.numeric.pair import Pair
 from npulab.equiv.numeric.terms import Arrays, Term
 from npulab.equiv.proof.formulas import FORMULAS, uninterpreted
-from npulab.equiv.proof.prover import all_combinations, is_exact, keeps_shape, question_of
+from npulab.equiv.proof.prover import all_combinations, keeps_shape, question_of, with_rounding_unknown
 from npulab.equiv.witness.suspect import Suspect, deepenings
 from npulab.ir.core import dtypes
 
@@ -63,7 +63,10 @@ def _decided(plan: Plan, region: Region, given: Mapping[Term, Domain]) -> Trying
     if (is_smooth and _rests_on_an_identity(pair)) or (question := question_of(pair, task.before.values)) is None:
         return None
     if question.is_refuted(given):
-        return Proved(is_exact(pair))
+        if stricter := with_rounding_unknown(pair):
+            question = question_of(stricter, task.before.values)
+        holds = not stricter or (question and question.is_refuted(given))
+        return Proved(exact=not question.encoding.is_over_the_reals) if question and holds else None
     if is_smooth or not region.stands_alone or not (model := question.example(likely_domains(plan, region))):
         return None
     return _suspect(plan, region, model, "values that the solver found")

@@ -33,6 +33,9 @@ class Settings:
     sizes: SizeBounds | None = None
 
     def __post_init__(self) -> None:
+        for name, given in (("shapes", self.shapes), ("ranges", self.ranges), ("sizes", self.sizes)):
+            if given and not isinstance(given, Mapping):
+                raise InputError(f"{name} must be a dict with names as its keys, not {given!r}")
         if not isinstance(self.seed, int | np.integer) or self.seed < 0:
             raise InputError(f"the seed must be a whole number, 0 or more, not {self.seed!r}")
         if self.budget is not None and not (isinstance(self.budget, Real) and self.budget > 0):

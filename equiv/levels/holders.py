@@ -27,5 +27,7 @@ def located_in_holders(task: Task, before: Graph, after: Graph, verdict: Verdict
 
 def _holder(name: str | None, spelled: Graph, graph: Graph) -> tuple[Node, str] | None:
     origin = next((node.origin for node in spelled.nodes if node.name == name), None)
-    holder = next((node for node in graph.nodes if origin and (node.name, node.op) == origin[:2]), None)
+    holder = next(
+        (node for node in graph.nodes if origin and origin.inner and (node.name, node.op) == origin[:2]), None
+    )
     return (holder, origin.inner) if holder and origin else None

@@ -52,7 +52,7 @@ def entry_to(body: Body, pool: InputPool) -> Entry | Unreachable | None:
     shapes = {term: values.get(term, term.value).type for term in encoding.variables}
     if solver.ask(*claims) is False:
         # What is impossible over the reals, or at one size, may yet happen.
-        is_sure = all(each.is_static and each.dtype not in dtypes.FLOATS for each in shapes.values())
+        is_sure = not encoding.is_over_the_reals and all(each.is_static for each in shapes.values())
         return Unreachable() if is_sure else None
     ordinary = {term: Domain(-tuning.LARGEST_VALUE, tuning.LARGEST_VALUE) for term in shapes if term.is_real}
     # An input that decides a shape or a trip count must stay small, and others may as well.

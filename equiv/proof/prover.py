@@ -101,10 +101,14 @@ def _is_small_and_fixed(pair: Pair, values: Mapping[Term, Value]) -> bool:
     return all(each.is_static and each.size <= tuning.MOST_FORMULAS // 2 for each in types)
 
 
-def is_exact(pair: Pair) -> bool:
-    """Whether nothing that changed computes with floats, so that a proof leaves nothing to rounding."""
-    terms = [term for step in pair.changed_steps for term in (*step.reads, *step.results)]
-    return not any(term.value.dtype in dtypes.FLOATS for term in terms)
+def with_rounding_unknown(pair: Pair) -> Pair | None:
+    """The pair with a leaf for each computed float that a jump reads, or None if there is none.
+
+    A rounding error there moves the result by a whole step, so what holds of it over the reals says nothing.
+    """
+    read = {term for step in pair.steps if step.is_discontinuous for term in step.reads}
+    computed = {term for term in read if term.is_real and term.data is None} - set(pair.leaves)
+    return Pair(pair.before, pair.after, {*pair.leaves, *computed}) if computed else None
 
 
 def all_combinations(pair: Pair, domains: Mapping[Term, Domain]) -> Arrays | None:

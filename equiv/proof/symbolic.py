@@ -47,6 +47,8 @@ class Encoding:
         self.variables: dict[Term, Array] = {}
         # For each integer division, that its divisor is not 0.
         self.defined: dict[Operation, list[Formula]] = {}
+        # Whether a float was taken for a real, so that nothing is known of rounding or NaN.
+        self.is_over_the_reals = False
         self._arrays: dict[Term, Array] = {}
         self._left = tuning.MOST_FORMULAS
 
@@ -55,6 +57,7 @@ class Encoding:
             for step in cone([root], lambda term: term in self._arrays or not self._has_rule(term))[0]:
                 rule = TENSOR_FORMULAS.get(step.node) if self.shape_of else _elementwise
                 assert rule
+                self.is_over_the_reals |= any(t.value.dtype in dtypes.FLOATS for t in (*step.reads, *step.results))
                 self._arrays.update(zip(step.results, rule(self, step)))
         if root not in self._arrays:
             self._arrays[root] = self._start(root)

@@ -40,6 +40,9 @@ FAULTS = {
     "two tests on a size": (LIST, "s = Size(x) a = Mod(s, $16) b = Mod(s, $5) e = Equal(a, $0) f = Equal(b, $3) c = And(e, f) u = @(x) y = Where(c, u, x)", "Sin", "Cos", "u"),
     "a square of a size in 32 bits": (LIST, "s = Size(x) c = Cast<to=@>(s) m = Mul(c, c) f = Cast<to=1>(m) y = Mul(x, f)", "7", "6", None),
     "a cap on an input that is a size": ("(float[1] x, int64[1] k) => (float[A] y)", "m = @ y = Expand(x, m)", "Identity(k)", "Min(k, $[20000])", None),
+    "a length in half precision": (LIST, "s = Size(x) h = Cast<to=@>(s) f = Cast<to=1>(h) y = Div(x, f)", "1", "10", "h"),
+    "a cap on a scaled length": (LIST, "s = Size(x) f = Cast<to=1>(s) q = Mul(f, $0.001) m = @ y = Mul(x, m)", "Min(q, $8.0)", "Identity(q)", None),
+    "a length under a mask of bits": ("(float[N] x) => (int64 y)", "s = Size(x) y = BitwiseAnd(s, $@)", "2097151", "4194303", "y"),
     "a tensor that is empty at small sizes": (ROWS, "s = Slice(x, $[700], $[9223372036854775807], $[0]) u = @(s) y = Concat<axis=0>(x, u)", "Sin", "Cos", "u"),
 }  # fmt: skip
 
@@ -179,3 +182,25 @@ def test_progress_is_reported():
     lines = []
     npulab.check(graph(ROWS, "y = Relu(x)"), graph(ROWS, "y = Max(x, $0.0)"), progress=lines.append)
     assert lines[1].startswith("checking: 2 trials")
+
+
+def test_a_branch_that_only_rounding_reaches_is_not_taken_for_dead():
+    test = "f = Cast<to=1>(k) g = Add(f, $1.0) a = Equal(f, g) r = Mod(k, $1009) b = Equal(r, $77) c = And(a, b)"
+    before, after = (sketch(MODE, branching(test, f"p = {op}(x)")) for op in ("Relu", "Neg"))
+    assert replays(before, after, {"k": np.array(100_900_077), "x": np.ones(4, np.float32)})
+    assert npulab.check(npulab.load(before), npulab.load(after)).status != "equivalent"
+
+
+def test_a_verdict_names_the_branch_that_it_excused():
+    before, after = (graph(LIST, branching(LONG, f"p = {op}(x)")) for op in ("Relu", "Neg"))
+    verdict = npulab.check(before, after, sizes={"N": (1, 300)})
+    assert verdict.status == "equivalent"
+    assert verdict.coverage.unreachable[0].startswith("the then-branch")
+    assert "no input reaches" in str(verdict)
+
+
+@pytest.mark.parametrize("option", ["sizes", "ranges", "shapes"])
+def test_bounds_that_are_no_mapping_are_refused(option):
+    model = graph(LIST, "y = Relu(x)")
+    with pytest.raises(npulab.InputError, match=f"{option} must be a dict"):
+        npulab.check(model, model, **{option: [("N", (1, 2))]})

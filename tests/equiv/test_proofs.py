@@ -67,6 +67,22 @@ def test_what_overflows_or_loses_accuracy_or_was_only_tried_is_not_proved(before
     assert not npulab.check(graph(F, before), graph(F, after)).proved
 
 
+@pytest.mark.parametrize(
+    ("body", "before", "after", "x"),
+    [
+        ("p = Add(x, $50.0) r = Sqrt(p) a = Less(r, $1.0) b = GreaterOrEqual(r, $1.0) n = Not(a) y = @(n, b)", "Or", "And", -60),
+        ("a = Less(x, $1.0) b = GreaterOrEqual(x, $1.0) n = Not(a) y = @(n, b)", "Or", "And", np.nan),
+        ("p = Add(x, $1000.0) a = Greater(p, $1000.0) b = Greater(x, $0.0) y = @(a, b)", "Or", "And", 1e-6),
+        ("p = Add(x, $1000.0) y = Greater(@)", "p, $1000.0", "x, $0.0", 1e-6),
+        ("p = Mul(x, x) y = @", "Greater(p, $0.0)", "Cast<to=9>(x)", 1e-30),
+    ],
+)  # fmt: skip
+def test_logic_that_holds_over_the_reals_alone_is_not_proved(body, before, after, x):
+    models = [sketch("(float[4] x) => (bool[4] y)", body.replace("@", each)) for each in (before, after)]
+    assert replays(*models, {"x": np.full(4, x, np.float32)})
+    assert not npulab.check(*map(npulab.load, models), special_values=bool(np.isnan(x))).proved
+
+
 def test_a_second_graph_that_may_divide_by_zero_is_not_proved():
     after = graph(I64, "s = Sub(x, $123456789) d = Div(s, s) e = Mul(d, $0) y = Add(x, e)")
     verdict = npulab.check(graph(I64, "y = Identity(x)"), after)
