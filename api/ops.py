@@ -48,6 +48,7 @@ class Op:
         self.name, self._body, self.__doc__ = name, body, body.__doc__
         self._kernel: Callable[..., Any] | None = None
         self._cost: Callable[[Node, Chip], float] | None = earlier._cost if earlier else None
+        self._was_sent = False
         SENT_ALONG[name] = self
         if kernel or (earlier and earlier._kernel):  # one that was written for the earlier body goes with it
             self._use_kernel(kernel)
@@ -57,7 +58,7 @@ class Op:
     def __call__(self, builder: Emitter, /, *operands: Any, **attributes: Any) -> Any:
         if not isinstance(builder, Emitter):
             raise InputError(f"{self.name} adds a node, so it takes a builder first; npulab.run runs a graph")
-        if SENT_ALONG[self.name]._body is not self._body:
+        if not self._has_body_of(SENT_ALONG[self.name]):
             raise InputError(f"{self.name} has been defined again since; use what that definition gave")
         return builder.op(self.name, *operands, **attributes)
 
@@ -106,8 +107,14 @@ class Op:
         OWN_KERNELS.pop(self.name, None)
         OWN_KERNELS.update({self.name: function} if function else {})
 
+    def _has_body_of(self, other: Op) -> bool:
+        """A worker gets a copy of the body, and may share the sender's process or import the original too."""
+        if self._was_sent or other._was_sent:
+            return getattr(self._body, "__code__", None) == getattr(other._body, "__code__", None)
+        return self._body is other._body
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Op, (self.name, self._body, self._kernel, self._cost)
+        return Op, (self.name, self._body, self._kernel, self._cost), {"_was_sent": True}
 
     def __repr__(self) -> str:
         return f"<op {self.name}({', '.join(OPS[self.name].operands)})>"

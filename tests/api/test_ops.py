@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -280,6 +281,12 @@ def test_an_earlier_handle_never_builds_the_later_body():
     two, _ = define_scaled(2.0), define_scaled(3.0)
     with pytest.raises(npulab.InputError, match="defined again"):
         graph_of(two)
+
+
+def test_a_copy_that_comes_back_from_a_worker_is_no_new_definition():
+    copy, b = cloudpickle.loads(cloudpickle.dumps(gated)), npulab.GraphBuilder()
+    x = b.input("x", "float32", (5, 24))
+    assert [node.op for node in b.build(y=copy(b, gated(b, x, x), x)).nodes] == [gated.name] * 2
 
 
 def test_numbers_types_and_odd_attributes(tmp_path):

@@ -120,7 +120,7 @@ def test_exact_allows_no_rounding():
 
 @pytest.mark.parametrize(
     ("prefix", "message"),
-    [("a = Abs(x) n = Sub($-1.0, a) v = Sqrt(n)", "NaN"), ("t = Gather(x, $[7,7,7]) v = Add(t, x)", "rejects")],
+    [("a = Abs(x) n = Sub($-1.0, a) v = Sqrt(n)", "NaN"), ("t = Gather(x, $[7,7,7]) v = Add(t, x)", "index 7")],
 )
 def test_where_nothing_valid_was_compared_it_is_inconclusive(prefix, message):
     verdict = npulab.check(graph(F, f"{prefix} y = Neg(v)"), graph(F, f"{prefix} y = Mul(v, $-1.0)"))
