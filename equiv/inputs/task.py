@@ -55,7 +55,9 @@ class Task:
         return self._works[pair]
 
     def is_dear(self, pair: Pair) -> bool:
-        return self.work(pair)(self.pool.small.case.sizes) > 2 * tuning.CHEAP_RUN
+        """Whether its elements cost more than a cheap run, or its steps and elements twice that."""
+        steps = min(tuning.A_STEP * len(pair.steps), tuning.CHEAP_RUN)
+        return self.work(pair)(self.pool.small.case.sizes) - steps > tuning.CHEAP_RUN
 
     def alone(self, pair: Pair, case: Case, screened: bool = False) -> Trial | None:
         """The pair on given values of its leaves; None where the original rejects them."""
