@@ -18,9 +18,13 @@ from npulab.ir.core.marks import ONNX
 _PLAIN_KINDS = [AttributeProto.AttributeType.Value(kind + s) for kind in ("FLOAT", "INT", "STRING") for s in ("", "S")]
 
 
+def is_primitive(op: str) -> bool:
+    return op in OPS and not OPS[op].decomposition
+
+
 def op_name(node: NodeProto) -> str:
     """An old op, or a runtime's own, may have the name of one of the IR's, and must not be taken for that."""
-    domain = domain_of(node) or ("ai.onnx" if node.op_type in OPS else "")
+    domain = domain_of(node) or ("ai.onnx" if is_primitive(node.op_type) else "")
     return ".".join(filter(None, (domain, node.op_type)))
 
 

@@ -29,6 +29,7 @@ from npulab.interp.step.layout import run_in_layouts
 from npulab.ir import Array, Graph, Node, Trait, Value, has_trait
 from npulab.ir.analysis.weights import require_weights
 from npulab.ir.core import dtypes
+from npulab.ir.core.definition import unsupported_forms
 from npulab.ir.core.layout import uses_layouts
 from npulab.support.errors import ExecutionError, UnsupportedError
 
@@ -51,8 +52,8 @@ def running() -> Iterator[None]:
 
 
 def require_runnable(graph: Graph) -> None:
-    if missing := {f"op {node.op}" for node in graph.walk() if IMPLEMENTATIONS.get(node) is None}:
-        raise UnsupportedError(missing)
+    if lacking := [node for node in graph.walk() if IMPLEMENTATIONS.get(node) is None]:
+        raise UnsupportedError(form for node in lacking for form in unsupported_forms(node))
     require_weights(graph, "running a graph")
 
 

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from npulab.ir.build.builder import FluentBuilder
 from npulab.ir.core.definition import OPS, Trait, from_signature, register
@@ -35,8 +35,9 @@ def define_decomposed(name: str, build: Callable[..., Any]) -> None:
     The same function may define its name again, as when a notebook's cell runs twice.
     """
     earlier = OPS[name].decomposition if name in OPS else None
-    if name in OPS and not (isinstance(earlier, _Decomposer) and _source(earlier.build) == _source(build)):
-        by = f"by {'.'.join(_source(earlier.build))}" if isinstance(earlier, _Decomposer) else "in npulab itself"
+    may_replace = isinstance(earlier, Decomposer) and (earlier.gives_way or _source(earlier.build) == _source(build))
+    if name in OPS and not may_replace:
+        by = f"by {'.'.join(_source(earlier.build))}" if isinstance(earlier, Decomposer) else "in npulab itself"
         raise InputError(f"the op {name} is defined already, {by}; give yours a name of its own")
     domain, _, own = name.rpartition(".")
     if not is_free_domain(domain) or not all(part.isidentifier() for part in name.split(".")):
@@ -55,7 +56,7 @@ def define_decomposed(name: str, build: Callable[..., Any]) -> None:
             raise InputError(f"{parameter.name!r} of {name} is an operand; to make it an attribute, put a * before it")
     record = from_signature(name, decomposed, parameters)
     OPS.pop(name, None)
-    register(replace(record, traits=Trait.DECOMPOSED, decomposition=_Decomposer(name, record.operands, build)))
+    register(replace(record, traits=Trait.DECOMPOSED, decomposition=Decomposer(name, record.operands, build)))
 
 
 def _source(function: Callable[..., Any]) -> tuple[str, str]:
@@ -66,10 +67,11 @@ def _source(function: Callable[..., Any]) -> tuple[str, str]:
 
 
 @dataclass(frozen=True)
-class _Decomposer:
+class Decomposer:
     op: str
     operands: tuple[str, ...]
     build: Callable[..., Any]
+    gives_way: ClassVar[bool] = False  # whether anyone may define the op anew
 
     def __call__(self, inputs: Sequence[Value | None], attrs: Mapping[str, Any]) -> Graph:
         b = FluentBuilder(self.op)

@@ -13,6 +13,7 @@ import numpy as np
 
 from npulab.ir.core.dtypes import as_dtype
 from npulab.ir.core.graph import DECOMPOSITION, Attrs, Graph, Node, Value, freeze
+from npulab.ir.core.marks import LEFT_OUT
 from npulab.ir.core.types import TensorType
 from npulab.support.errors import InputError, ShapeError
 
@@ -203,6 +204,11 @@ def definition_of(node: Node) -> OpDef | None:
 def is_opaque(node: Node) -> bool:
     """Whether nothing is known of the op but its results' types."""
     return find_definition(node.op, node.attrs) is None
+
+
+def unsupported_forms(node: Node) -> Sequence[str]:
+    """What to tell a user who needs this node's meaning: its op, or those forms of it that a definition leaves out."""
+    return node.marks.get(LEFT_OUT) or (f"op {node.op}",)
 
 
 def has_trait(node: Node, traits: Trait) -> bool:

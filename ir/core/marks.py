@@ -9,6 +9,8 @@ REUSE_DIM = "_reuse_input_on_dim_index"
 
 # On an opaque node, the results whose dtype the file does not settle. It is true on the nodes behind those.
 GUESSED = "guessed_dtype"
+# On an opaque node of an op that has a definition: the forms that it takes, which the definition leaves out.
+LEFT_OUT = "left_out"
 
 # On values: the byte offset that the memory plan gave.
 OFFSET = "offset"
@@ -19,4 +21,5 @@ OPSET_LIMIT = "opset_limit"  # the newest opset that the user allows, where that
 ONNX = "onnx"  # what the source said about itself. An opaque node has an attribute of this name too
 DEFAULTS = "defaults"  # for each input that may be left out, the array that it then takes
 MADE_FOR = "made_for"  # on a decomposition: the attributes for which it was made
+CONTRIB = "contrib"  # on a decomposition: it is that of an op that onnxruntime has, so a file needs no function for it
 WIRING_FAULTS = "wiring_faults"  # bad edges that no graph can express, kept for the verifier to report

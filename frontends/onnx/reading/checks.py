@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from onnx import AttributeProto, FunctionProto, NodeProto
 
 from npulab.frontends.onnx import tensors
+from npulab.frontends.onnx.foreign import is_primitive
 from npulab.frontends.onnx.opsets.draft import Draft
 from npulab.frontends.onnx.opsets.schemas import NEWEST, Schema, schema_of
 from npulab.frontends.onnx.opsets.upgrade import RENAMED
@@ -19,7 +20,7 @@ from npulab.support.errors import ShapeError, UnsupportedError
 
 def is_native(node: NodeProto) -> bool:
     op = RENAMED.get(node.op_type, node.op_type)
-    return not domain_of(node) and (op == "Constant" or (op in OPS and OPS[op].level == "graph"))
+    return not domain_of(node) and (op == "Constant" or (is_primitive(op) and OPS[op].level == "graph"))
 
 
 def is_known(node: NodeProto, opsets: Mapping[str, int], local: Mapping[Key, FunctionProto]) -> bool:

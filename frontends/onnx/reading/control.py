@@ -61,7 +61,8 @@ def _read_if(node: Draft, scope: Scope, contents: Contents) -> Sequence[Value]:
         proto = protos[not taken]
         made = {name for each in proto.node for name in each.output}
         results = {info.name: wish for info, wish in zip(proto.output, node.outputs) if wish and info.name in made}
-        return contents(proto, replace(scope, outer=scope, path=(*scope.path, node.name), results=results, values={}))
+        inner = replace(scope, outer=scope, path=(*scope.path, node.name), results=results, values={}, sequences={})
+        return contents(proto, inner)
     branches = []
     for name, proto in zip(BRANCHES, protos):
         place = f"{node.name}/{name}"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto, checker, helper, shape_inference
 
-from npulab.frontends.onnx import foreign, tensors
+from npulab.frontends.onnx import contrib, foreign, tensors
 from npulab.frontends.onnx.opsets.draft import Draft
 from npulab.frontends.onnx.opsets.schemas import Schema, schema_of
 from npulab.frontends.onnx.protos import domain_of, subgraphs
@@ -20,7 +20,7 @@ from npulab.frontends.onnx.reading.scope import Body, Scope
 from npulab.ir import OPS, DType, Node, TensorType, Value
 from npulab.ir.core import dtypes
 from npulab.ir.core.definition import is_opaque
-from npulab.ir.core.marks import GUESSED, ONNX
+from npulab.ir.core.marks import GUESSED, LEFT_OUT, ONNX
 from npulab.support.errors import UnsupportedError
 
 Operands = Sequence[Value | None]
@@ -40,12 +40,21 @@ class OpaqueNodes:
         op, body = foreign.op_name(node), scope.body
         schema = schema_of(node.op_type, draft.opset, domain_of(node))
         takes_tensors = schema is None or all(port.dtypes for port in (*schema.inputs, *schema.outputs))
-        if not takes_tensors or not foreign.can_hold(attributes) or (op in OPS and not OPS[op].decomposition):
+        if not takes_tensors or not foreign.can_hold(attributes) or foreign.is_primitive(op):
             raise UnsupportedError(f"op {op}")
         attrs = foreign.read_attributes(attributes, partial(tensors.read_tensor, model_path=self._path))
-        if op in OPS:  # the user has given it a meaning
+        marks: dict[str, object] = {}
+        if op in OPS and not contrib.defines(op):  # the user has given it a meaning
             return list(body.add(op, draft.inputs, attrs, name=draft.name, outputs=draft.outputs).outputs)
-        self.ops.add(op)
+        if op in OPS and self.guessed.isdisjoint(node.input):  # a body is made for its operands' dtypes
+            try:
+                return foreign.at_their_places(contrib.read_node(op, draft, attrs, attributes).outputs, draft.outputs)
+            except UnsupportedError as error:
+                marks[LEFT_OUT] = error.missing
+        elif op in OPS:
+            marks[LEFT_OUT] = (f"op {op} behind an opaque node whose type the file does not state",)
+        else:
+            self.ops.add(op)
         if body not in self._surroundings:
             self._surroundings[body] = _Surroundings(body.proto, scope.opsets)
         found = self._surroundings[body].results(node, draft.inputs, scope.values, self.guessed)
@@ -53,7 +62,8 @@ class OpaqueNodes:
         names = map(body.value_names.fresh, filter(None, draft.outputs))
         outputs = tuple(Value(name, self._bindable(each.type)) for name, each in zip(names, found))
         attrs[ONNX] = foreign.source_note(node, draft.opset, attributes, draft.outputs)
-        marks = {GUESSED: guesses} if (guesses := [at for at, each in enumerate(found) if each.is_guessed]) else {}
+        if guesses := [at for at, each in enumerate(found) if each.is_guessed]:
+            marks[GUESSED] = guesses
         body.append(Node(body.node_names.fresh(draft.name), op, tuple(draft.inputs), outputs, attrs, marks=marks))
         return foreign.at_their_places(outputs, draft.outputs)
 

@@ -16,18 +16,18 @@ import numpy as np
 from google.protobuf.message import Message
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from npulab.frontends.onnx import foreign, tensors
+from npulab.frontends.onnx import contrib, foreign, tensors
 from npulab.frontends.onnx.header import read_header
 from npulab.frontends.onnx.opsets.draft import Draft
-from npulab.frontends.onnx.opsets.schemas import plain
+from npulab.frontends.onnx.opsets.schemas import plain, schema_of
 from npulab.frontends.onnx.opsets.upgrade import needs_body, upgrade
 from npulab.frontends.onnx.protos import Key, domain_of, in_order, key_of, opsets_of, subgraphs, walk
-from npulab.frontends.onnx.reading import functions
+from npulab.frontends.onnx.reading import functions, sequences
 from npulab.frontends.onnx.reading.calls import Calls
 from npulab.frontends.onnx.reading.checks import check_call, fit_attributes, is_known, is_native, supported_schema
 from npulab.frontends.onnx.reading.control import CONTROL_READERS
 from npulab.frontends.onnx.reading.opaque import OpaqueNodes
-from npulab.frontends.onnx.reading.scope import UNREADABLE, Body, Scope
+from npulab.frontends.onnx.reading.scope import UNREADABLE, Body, Scope, Tensors
 from npulab.ir import OPS, Graph, Value
 from npulab.ir.analysis.defaults import with_defaults
 from npulab.ir.analysis.labels import untied_types
@@ -155,7 +155,7 @@ class Reader:
             scope.define(name, value, "an initializer")
         for node in in_order(proto.node):
             self._node(node, scope)
-        outputs = [scope.read(info.name, "the graph's output") for info in proto.output]
+        outputs = [self._read(info.name, scope, "the graph's output") for info in proto.output]
         if None in outputs:
             raise GraphError(f"an output of graph {proto.name!r} is an absent input")
         return [value for value in outputs if value]
@@ -166,6 +166,13 @@ class Reader:
             yield
         except UnsupportedError as error:
             self.missing.update(error.missing)
+
+    def _read(self, name: str, scope: Scope, reader: str) -> Value | None:
+        try:
+            return scope.read(name, reader)
+        except UnsupportedError as error:
+            self.missing.update(error.missing)
+            return UNREADABLE
 
     def _node(self, node: NodeProto, scope: Scope) -> None:
         self._count += 1
@@ -178,16 +185,21 @@ class Reader:
         wishes = [scope.wish(name) if name else None for name in names]
         name = scope.prefix + node.name if node.name else next(filter(None, wishes), node.op_type)
         label = f"{printable(node.op_type)} node {name!r}"
-        inputs = [scope.read(each, label) if each else None for each in node.input]
+        is_on_sequences = sequences.is_on_sequences(node, scope)
+        skipped = int(is_on_sequences and any(map(scope.has_sequence, node.input[:1])))
+        inputs = [None] * skipped + [self._read(each, scope, label) if each else None for each in node.input[skipped:]]
         draft = Draft(name, node.op_type, scope.opsets.get(domain_of(node), 0), inputs, {}, wishes, scope.body)
-        results: Sequence[Value | None] = [UNREADABLE] * len(names)
+        results: Sequence[Value | Tensors | None] = [UNREADABLE] * len(names)
         if UNREADABLE in inputs:
             self._survey(node, scope.opsets)
         elif names or not is_known(node, scope.opsets, self.functions):
             try:
                 first = len(scope.body.nodes)
-                results = self._results(node, draft, scope)
-                self.opaque.hand_on_guesses(node, inputs, results, scope.body.nodes, first)
+                if is_on_sequences:
+                    results = [self._on_sequences(node, draft, scope)]
+                else:
+                    results = made = self._results(node, draft, scope)
+                    self.opaque.hand_on_guesses(node, inputs, made, scope.body.nodes, first)
             except UnsupportedError as error:
                 self.missing.update(error.missing)
                 self._survey(node, scope.opsets)
@@ -200,18 +212,28 @@ class Reader:
             if each:
                 scope.define(each, result, label)
 
+    def _on_sequences(self, node: NodeProto, draft: Draft, scope: Scope) -> Value | Tensors:
+        attributes, schema = _attributes(node, scope), schema_of(node.op_type, draft.opset)
+        if schema is None:
+            raise UnsupportedError(f"op {node.op_type} in opset {draft.opset}")
+        if not self.opaque.guessed.isdisjoint(node.input):
+            raise UnsupportedError("a sequence of what an opaque node gives, whose type the file does not state")
+        sequence = scope.read_sequence(node.input[0]) if node.input and scope.has_sequence(node.input[0]) else None
+        check_call(
+            schema, draft if sequence is None else replace(draft, inputs=[UNREADABLE, *draft.inputs[1:]]), attributes
+        )
+        draft.attrs = {name: plain(attribute) for name, attribute in attributes.items()}
+        return sequences.read(draft, sequence)
+
     def _results(self, node: NodeProto, draft: Draft, scope: Scope) -> Sequence[Value | None]:
-        attributes = {
-            each.name: scope.attributes[each.ref_attr_name] if each.ref_attr_name else each
-            for each in node.attribute
-            # Two underscores mark a tool's own notes.
-            if not each.name.startswith("__") and (not each.ref_attr_name or each.ref_attr_name in scope.attributes)
-        }
+        attributes = _attributes(node, scope)
         if function := self.functions.get(key_of(node)):
             return self.calls.read(node, function, draft, attributes, scope, is_free_domain(domain_of(node)))
         if not is_known(node, scope.opsets, self.functions):
             return self.opaque.read(node, draft, attributes, scope)
         schema = supported_schema(node, scope.opsets)
+        if schema and draft.op in contrib.IGNORE_OTHER_ATTRIBUTES:
+            attributes = {name: attribute for name, attribute in attributes.items() if name in schema.kinds}
         if schema:
             check_call(schema, draft, attributes)
         if is_native(node) and not needs_body(draft):
@@ -247,16 +269,25 @@ class Reader:
         """Note what is missing in a node that cannot be read, going by names alone."""
         for each in [node, *(inner for graph in subgraphs(node) for inner in walk(graph.node))]:
             key = key_of(each)
-            if key not in self.functions:
+            if key not in self.functions and each.op_type not in sequences.OPS_ON_SEQUENCES:
                 if not is_known(each, opsets, self.functions) and foreign.op_name(each) not in OPS:
                     self.opaque.ops.add(foreign.op_name(each))
                     continue
                 with self._noting():
                     supported_schema(each, opsets)
-            elif key not in self._surveyed:
+            elif key in self.functions and key not in self._surveyed:
                 self._surveyed.add(key)
                 for inner in self.functions[key].node:
                     self._survey(inner, {**opsets, **opsets_of(self.functions[key])})
+
+
+def _attributes(node: NodeProto, scope: Scope) -> dict[str, AttributeProto]:
+    return {
+        each.name: scope.attributes[each.ref_attr_name] if each.ref_attr_name else each
+        for each in node.attribute
+        # Two underscores mark a tool's own notes.
+        if not each.name.startswith("__") and (not each.ref_attr_name or each.ref_attr_name in scope.attributes)
+    }
 
 
 def _constant(node: Draft) -> Value:

@@ -10,10 +10,12 @@ from onnx import AttributeProto, GraphProto
 from npulab.frontends.onnx.protos import defined_names
 from npulab.ir import Emitter, TensorType, Value
 from npulab.ir.build.builder import Names
-from npulab.support.errors import GraphError
+from npulab.support.errors import GraphError, UnsupportedError
 
 # Stands for what an unsupported node would have made, so that reading can go on and find the rest.
 UNREADABLE = Value("", TensorType("bool", None))
+
+Tensors = tuple[Value, ...]
 
 
 class _Reserved(Names):
@@ -68,18 +70,34 @@ class Scope:
     prefix: str = ""
     results: Mapping[str, str] = field(default_factory=dict)
     values: dict[str, Value | None] = field(default_factory=dict)
+    sequences: dict[str, Tensors] = field(default_factory=dict)
 
     def wish(self, name: str) -> str:
         return self.results.get(name) or self.prefix + name
 
-    def define(self, name: str, value: Value | None, maker: str) -> None:
-        if name in self.values:
+    def define(self, name: str, value: Value | Tensors | None, maker: str) -> None:
+        if name in self.values or name in self.sequences:
             raise GraphError(f"{maker}: {name!r} has a second producer")
-        self.values[name] = value
+        if isinstance(value, tuple):
+            self.sequences[name] = value
+        else:
+            self.values[name] = value
+
+    def has_sequence(self, name: str) -> bool:
+        is_outer = name not in self.values and self.outer is not None and self.outer.has_sequence(name)
+        return is_outer or name in self.sequences
+
+    def read_sequence(self, name: str) -> Tensors:
+        if name in self.sequences or self.outer is None:
+            return self.sequences[name]
+        tensors = self.outer.read_sequence(name)
+        return tensors if self.outer.body is self.body else tuple(map(self.body.capture, tensors))
 
     def read(self, name: str, reader: str) -> Value | None:
         if name in self.values:
             return self.values[name]
+        if name in self.sequences:
+            raise UnsupportedError(f"a sequence that {reader} takes whole")
         if self.outer is None:
             raise GraphError(f"{reader}: it reads {name!r}, which nothing makes")
         value = self.outer.read(name, reader)

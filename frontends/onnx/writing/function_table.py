@@ -8,6 +8,7 @@ from itertools import count
 
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
+from npulab.frontends.onnx.contrib import is_contrib
 from npulab.frontends.onnx.foreign import note_of
 from npulab.frontends.onnx.protos import Key, key_of, opsets_of, walk
 from npulab.frontends.onnx.reading.reader import Reader
@@ -53,7 +54,7 @@ class FunctionTable:
         if function is None or body is None or not (results := note_of(node).get("results")):
             return False
         # An op that is known here alone needs a function too, which the source lacks.
-        if any(each.op in OPS and each.decomposition for each in body.walk()):
+        if any(each.op in OPS and each.decomposition and not is_contrib(each) for each in body.walk()):
             return False
         attributes = {each.name: each for each in call.attribute}
         try:

@@ -10,6 +10,7 @@ from typing import Any
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from npulab.frontends.onnx.annotations import annotated_values, write_annotations
+from npulab.frontends.onnx.contrib import is_contrib, written_node
 from npulab.frontends.onnx.foreign import domain_and_type, note_of, written_call
 from npulab.frontends.onnx.header import output_shapes, with_repeated_outputs, write_header
 from npulab.frontends.onnx.opsets.downgrade import TooOld
@@ -79,8 +80,14 @@ def outline(graph: Graph) -> tuple[ModelProto, list[Array]]:
 def _has_changed_by(opset: int, node: Node) -> bool:
     """Whether the node is an old form of one of the IR's ops, which this opset does not have."""
     domain, op_type = domain_and_type(node)
+    if is_contrib(node):
+        return domain == "ai.onnx" and schema_of(op_type, opset) is not None
     schema = None if domain or op_type not in OPS else schema_of(op_type, opset)
     return schema is not None and schema.since != note_of(node)["since"]
+
+
+def _needs_a_function(opset: int, node: Node) -> bool:
+    return _has_changed_by(opset, node) if is_contrib(node) else bool(domain_and_type(node)[0])
 
 
 def _ir_version(graph: Graph, model: ModelProto) -> int:
@@ -152,6 +159,10 @@ class _Writer:
         names = (
             [self._name(value, place) if value else "" for value in ports] for ports in (node.inputs, node.outputs)
         )
+        if is_contrib(node):
+            place.proto.node.append(call := written_node(node, *names))
+            self.imports.setdefault(call.domain, 1)
+            return
         call, note = written_call(node, *names), note_of(node)
         self.imports[call.domain] = note.get("version") or 1
         if node.decomposition and call.domain:
@@ -169,7 +180,7 @@ class _Writer:
     def _function(self, node: Node, call: NodeProto) -> FunctionProto:
         assert node.decomposition is not None
         # Within a function onnxruntime ignores a call's overload, and runs another body. So none is left to call.
-        body = inlined(replace(node.decomposition, marks={}), lambda each: bool(domain_and_type(each)[0]))
+        body = inlined(replace(node.decomposition, marks={}), partial(_needs_a_function, self.opset))
         fresh = Names(body.values).fresh
         body = name_outputs(body, [fresh("result") for _ in node.outputs])
         inner, proto = _Writer(body, self.opset, self.functions), GraphProto()

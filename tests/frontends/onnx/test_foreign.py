@@ -6,7 +6,8 @@ import pytest
 from onnx_oracle import assert_agree, parse, random_feeds, round_trip, session
 
 import npulab
-from npulab.frontends.onnx import to_onnx
+from npulab.frontends.onnx import contrib, to_onnx
+from npulab.ir import OPS
 
 FUNCTIONS = """g (float[n, 4] x) => (float[n, 4] y) {
   a = local.Twice<slope = 0.5>(x) i = Identity(a) y = local.Twice(i) }
@@ -14,6 +15,13 @@ FUNCTIONS = """g (float[n, 4] x) => (float[n, 4] y) {
 Twice <slope: float = 0.25> (v) => (w) { u = local.Leaky<slope: float = @slope>(v) w = Add(u, u) }
 <domain: "local", opset_import: ["" : 17]>
 Leaky <slope> (v) => (w) { w = LeakyRelu<alpha: float = @slope>(v) }"""
+
+
+@pytest.fixture(autouse=True)
+def without_onnxruntimes_ops(monkeypatch):
+    """So that there are ops which nobody has defined here, and which onnxruntime still runs."""
+    for op in list(filter(contrib.defines, OPS)):
+        monkeypatch.delitem(OPS, op)
 
 
 def optimized(model, **options):
