@@ -1,4 +1,4 @@
-"""Download and export the ten real models that tests and benchmarks use, with symbolic batch and sequence sizes.
+"""Download and export the real models that tests and benchmarks use, with symbolic batch and sequence sizes.
 
     pip install torch transformers onnx onnxscript onnxruntime      # in an environment of its own
     python benchmarks/export_models.py FOLDER [NAME ...]
@@ -23,12 +23,14 @@ TORCH = {
     "dinov2_small": ("facebook/dinov2-small", "AutoModel", "image", "last_hidden_state"),
     "whisper_tiny_encoder": ("openai/whisper-tiny", "AutoModel", "audio", "last_hidden_state"),
     "smollm2_135m": ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", "text", "logits"),
+    # The encoder alone. Its activations overflow float16.
+    "flan_t5_small": ("google/flan-t5-small", "T5EncoderModel", "text", "last_hidden_state"),
 }
 NAMES = (
     *HUB,
     # _bn keeps BatchNormalization, so that the pass that folds it has work to do.
     *("resnet50_ts", "resnet50_ts_bn", "resnet50_dynamo", "distilgpt2_ts", "distilgpt2_dynamo"),
-    *("dinov2_small_ts", "whisper_tiny_encoder_dynamo", "smollm2_135m_ts"),
+    *("dinov2_small_ts", "whisper_tiny_encoder_dynamo", "smollm2_135m_ts", "flan_t5_small_ts"),
 )
 
 

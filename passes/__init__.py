@@ -9,14 +9,17 @@ from npulab.passes.base import (
     PassError,
     PostcheckError,
     PrecheckError,
+    PrecisionError,
     Stage,
 )
 from npulab.passes.manager import optimize
+from npulab.passes.precision.report import Conversion
 from npulab.passes.result import Result, Step
 from npulab.passes.rewrite import Replacement, RewritePass, Rewriter
 
 __all__ = [
     "Context",
+    "Conversion",
     "Engine",
     "EquivalenceError",
     "InconclusiveError",
@@ -24,6 +27,7 @@ __all__ = [
     "PassError",
     "PostcheckError",
     "PrecheckError",
+    "PrecisionError",
     "Replacement",
     "Result",
     "RewritePass",

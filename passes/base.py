@@ -123,5 +123,9 @@ class EquivalenceError(PassError):
     """A pass changed the results, or lost accuracy without declaring it."""
 
 
+class PrecisionError(PassError):
+    """No conversion to the precision meets the error. The message says what can be met."""
+
+
 class InconclusiveError(PassError):
     """In a strict run, a pass could be shown neither right nor wrong."""

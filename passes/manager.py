@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -31,12 +32,16 @@ from npulab.passes.base import (
     PassError,
     PostcheckError,
     PrecheckError,
+    PrecisionError,
 )
-from npulab.passes.pipeline import PassLike, default_pipeline, resolve
+from npulab.passes.pipeline import PassLike, default_pipeline, graph_level_count, resolve
+from npulab.passes.precision.search import Search, require_opset
+from npulab.passes.precision.target import Target
 from npulab.passes.result import Result, Snapshot, Step
 from npulab.support.errors import GraphError, InputError, NpulabError
 
 _UNCHANGED = Verdict("equivalent", "the graph is unchanged")
+_CONVERSION = "precision"
 
 
 def optimize(
@@ -49,6 +54,8 @@ def optimize(
     *,
     opset: int | None = None,
     regroup: bool = False,
+    precision: Any = None,
+    max_error: float | None = None,
     engines: Sequence[Engine] = (),
     strict: bool = False,
     special_values: bool = False,
@@ -66,6 +73,8 @@ def optimize(
     InconclusiveError, as it does where the level cannot be reached without it. The built-in passes keep to the source's
     ONNX opset, unless `opset` allows a later one, and leave alone the floats that feed a discontinuous op, unless
     `regroup` is set. The checker's options are those of `check`; `budget` is for each pass.
+    `precision` converts to "float16" or "bfloat16" after the graph's own passes, but for the nodes that must stay
+    float32 to keep the relative L2 error on `inputs` within `max_error`. Where none does, it raises PrecisionError.
     `progress` is called before each pass with its name, its number from 0, and the count.
     """
     if not isinstance(graph, Graph):
@@ -83,10 +92,16 @@ def optimize(
         input_shapes(graph, shapes)
     start, checker = Snapshot(graph, load_chip(chip), shapes), Checker(settings) if check else None
     run = _Run(start, to, Allowance(graph, stays_onnx=to == "graph", regroup=regroup), checker, strict, special_values)
-    for number, each in enumerate(chosen):
+    work = [(each.name, partial(run.apply, each)) for each in chosen]
+    if precision is not None:
+        require_opset(target := Target(graph, precision, max_error, settings), run.allowance.opsets)
+        work.insert(graph_level_count(chosen), (_CONVERSION, partial(run.convert, target)))
+    elif max_error is not None:
+        raise InputError("the error to allow is that of a conversion, so it needs a precision, such as float16")
+    for number, (name, step) in enumerate(work):
         if progress:
-            progress(each.name, number, len(chosen))
-        run.apply(each)
+            progress(name, number, len(work))
+        step()
     return run.finish()
 
 
@@ -112,6 +127,8 @@ class _Run:
         self.checker, self.strict, self.special_values = checker, strict, special_values
         self.level, self.allowance = level, allowance
         self.steps: list[Step] = []
+        # So many steps have been compared end to end already.
+        self._settled = 0
 
     def apply(self, each: Pass) -> None:
         began, before = time.perf_counter(), self.current.graph
@@ -156,20 +173,54 @@ class _Run:
             self._fail(InconclusiveError, each.name, reason, verdict, after)
         return verdict
 
+    def convert(self, target: Target) -> None:
+        """The checker's extreme inputs overflow any narrow graph, so the measured error is this step's verdict."""
+        began, start = time.perf_counter(), self.current
+        if start.graph.level != "graph":
+            raise InputError(f"the passes reach the {start.graph.level} level, where the precision is fixed")
+        self._compare_ends()
+        search = Search(start.graph, target, start.chip, self.allowance.opsets)
+        best = search.best()
+        report = search.report(best)
+        if not search.meets(best):
+            verdict = Verdict("different", report.summary, error=best.error, notes=report.notes)
+            refused = verdict if best.error > target.max_error else None
+            raise PrecisionError(_CONVERSION, search.shortfall(best), self._so_far(), refused, best.graph)
+        if best.narrow:
+            verify(best.graph)
+            self.current = Snapshot(best.graph, start.chip, start.shapes)
+        verdict = Verdict(
+            "equivalent", f"within the stated error: {report.summary}", error=best.error, notes=report.notes
+        )
+        notes = tuple(f"{each.name} stays float32: {each.reason}" for each in report.kept)
+        seconds = time.perf_counter() - began
+        self.steps.append(Step(_CONVERSION, verdict, notes, seconds, start, self.current, precision=report))
+        self._settled = len(self.steps)
+
     def finish(self) -> Result:
         first, last = self.start.graph, self.current.graph
         verify(first)
         if LEVELS.index(last.level) < LEVELS.index(self.level):
             raise InputError(f"these passes stop at the {last.level} level; add default to them to reach {self.level}")
-        if self.checker is None or last is first:
-            return Result(tuple(self.steps), self.checker and _UNCHANGED, self.start, self._advice())
-        verdict = self.checker.compare_ends(first, last)
-        for number, step in enumerate(self.steps if verdict.status == "different" else ()):
+        verdict = self._compare_ends()
+        converted = next((step.verdict for step in self.steps if step.precision and step.changed), None)
+        if converted is not None and verdict is not None and verdict.status == "equivalent":
+            verdict = converted
+        return Result(tuple(self.steps), verdict, self.start, self._advice())
+
+    def _compare_ends(self) -> Verdict | None:
+        """The current graph against the last one that was settled, with nothing shared."""
+        steps = list(enumerate(self.steps))[self._settled :]
+        if self.checker is None or not any(step.changed for _, step in steps):
+            return self.checker and _UNCHANGED
+        first = steps[0][1].before
+        verdict = self.checker.compare_ends(first, self.current.graph)
+        for number, step in steps if verdict.status == "different" else ():
             if step.changed and (verdict := self.checker.compare_ends(first, step.graph)).status == "different":
                 self.steps, self.current = self.steps[:number], step._start
                 reason = f"made a small error that later ops amplify: {_summary(verdict)}"
                 self._fail(EquivalenceError, step.name, reason, verdict, step.graph)
-        return Result(tuple(self.steps), verdict, self.start, self._advice())
+        return verdict
 
     def _advice(self) -> tuple[str, ...]:
         advice = self.allowance.advice()

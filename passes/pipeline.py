@@ -44,6 +44,13 @@ def default_pipeline(graph: Graph, to: str, engines: Sequence[Engine] = ()) -> l
     return [*([device.DropPlan()] if has_plan(graph) else []), *passes, device.PLAN_MEMORY]
 
 
+def graph_level_count(passes: Sequence[Pass]) -> int:
+    """How many of the passes come before the first built-in one that leaves the graph level."""
+    own = {type(each) for each in (*_by_level(graph_level.ENGINES, LEVELS), *graph_level.OPTIONAL)}
+    lowering = {type(each) for each in builtin_passes().values()} - own
+    return next((number for number, each in enumerate(passes) if type(each) in lowering), len(passes))
+
+
 def _by_level(engines: Sequence[Engine], levels: Sequence[str]) -> list[Pass]:
     return [
         as_pass(each) for level in levels for each in schedule([engine for engine in engines if engine.level == level])

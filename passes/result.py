@@ -10,6 +10,7 @@ from npulab.equiv import Verdict
 from npulab.equiv.tuning import LARGE_ACCURACY_LOSS
 from npulab.hw_model import Estimate, estimate
 from npulab.ir import Graph, Shapes
+from npulab.passes.precision.report import Conversion
 from npulab.support.errors import NpulabError
 from npulab.support.text import html_table, printable, spell_bytes, text_table
 
@@ -65,6 +66,8 @@ class Step:
     rejected: Graph | None = None
     # It may change special values, which the user wants kept.
     skipped: bool = False
+    # What the step that converts to 16 bits kept and measured.
+    precision: Conversion | None = None
 
     @property
     def before(self) -> Graph:
@@ -92,6 +95,8 @@ class Step:
     def outcome(self) -> str:
         if self.rolled_back or self.skipped:
             return "skipped" if self.skipped else "inconclusive, rolled back"
+        if self.precision and self.changed:
+            return f"within {self.precision.max_error:g}"
         return "unchanged" if not self.changed else "not checked" if self.verdict is None else self.verdict.status
 
     def to_dict(self) -> dict[str, Any]:
@@ -112,6 +117,8 @@ class Step:
         return self.name, len(self.graph.nodes), outcome, error, *self._end.cells(), f"{self.seconds:.2f} s"
 
     def _remarks(self) -> list[str]:
+        if self.precision:
+            return []  # it has a table of its own
         remarks = list(self.notes[:_NOTES_A_STEP])
         if (hidden := len(self.notes) - _NOTES_A_STEP) > 0:
             remarks.append(f"and {hidden} more notes")
@@ -146,6 +153,11 @@ class Result:
         return self._start.graph
 
     @property
+    def precision(self) -> Conversion | None:
+        """The nodes that stay float32 and the error, where a precision was asked for."""
+        return next((step.precision for step in self.steps if step.precision), None)
+
+    @property
     def original_estimate(self) -> Estimate | None:
         return self._start.estimate
 
@@ -155,13 +167,15 @@ class Result:
             "steps": [step.to_dict() for step in self.steps],
             "notes": list(self.notes),
             "verdict": None if self.verdict is None else self.verdict.to_dict(),
+            **({"precision": self.precision.to_dict()} if self.precision else {}),
         }
 
     def _rows(self) -> list[tuple[object, ...]]:
         rows = [("(original)", len(self.original.nodes), "", "", *self._start.cells(), ""), *map(Step._row, self.steps)]
         if self.verdict is not None and self.graph is not self.original:
             total = f"{sum(step.seconds for step in self.steps):.2f} s"
-            ends = self.verdict.status, _spell_error(self.verdict), *self.steps[-1]._end.cells()
+            lossy = (step.outcome for step in self.steps if step.precision and step.verdict is self.verdict)
+            ends = next(lossy, self.verdict.status), _spell_error(self.verdict), *self.steps[-1]._end.cells()
             rows.append(("(first against last)", len(self.graph.nodes), *ends, total))
         return rows
 
@@ -170,13 +184,15 @@ class Result:
         return unpriced + [remark for step in self.steps for remark in step._remarks()] + list(self.notes)
 
     def __str__(self) -> str:
-        return "\n".join([text_table(_HEADER, self._rows(), _ALIGN), *map(printable, self._remarks())])
+        converted = ["", str(self.precision)] if self.precision else []
+        return "\n".join([text_table(_HEADER, self._rows(), _ALIGN), *map(printable, self._remarks()), *converted])
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
         remarks = [(remark,) for remark in self._remarks()]
-        return html_table(_HEADER, self._rows(), _ALIGN) + (html_table(("notes",), remarks) if remarks else "")
+        tables = html_table(_HEADER, self._rows(), _ALIGN) + (html_table(("notes",), remarks) if remarks else "")
+        return tables + (self.precision._repr_html_() if self.precision else "")
 
 
 def _spell_error(verdict: Verdict | None) -> str:

@@ -1,6 +1,6 @@
 """Real models and sample inputs, for tests with the `models` marker.
 
-`benchmarks/export_models.py FOLDER` makes all ten; name that folder in NPULAB_MODELS.
+`benchmarks/export_models.py FOLDER` makes them all; name that folder in NPULAB_MODELS.
 """
 
 import os
@@ -14,7 +14,7 @@ HUB = {"minilm": "onnx/model.onnx", "minilm_quantized": "onnx/model_quantized.on
 NAMES = (
     *HUB,
     *("resnet50_ts", "resnet50_ts_bn", "resnet50_dynamo", "distilgpt2_ts", "distilgpt2_dynamo"),
-    *("dinov2_small_ts", "whisper_tiny_encoder_dynamo", "smollm2_135m_ts"),
+    *("dinov2_small_ts", "whisper_tiny_encoder_dynamo", "smollm2_135m_ts", "flan_t5_small_ts"),
 )
 
 

@@ -11,6 +11,7 @@ from npulab.cli import options
 from npulab.cli.status import is_our_fault
 from npulab.cli.terminal import working
 from npulab.support.errors import InputError, MissingDataError, NpulabError
+from npulab.support.files import write_text
 from npulab.support.guard import claim
 from npulab.support.text import printable, text_table
 
@@ -45,6 +46,16 @@ def command(
     regroup: Annotated[
         bool, typer.Option("--regroup", help="Also fuse and fold floats that feed an ArgMax, a quantizer or the like.")
     ] = False,
+    precision: Annotated[
+        str | None, typer.Option(metavar="float16|bfloat16", help="Convert it, but for the nodes that need float32.")
+    ] = None,
+    max_error: Annotated[
+        float | None,
+        typer.Option(metavar="5e-3", help="The relative L2 error that --precision may cause on the --inputs."),
+    ] = None,
+    keep_list: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the names of the nodes kept in float32, for ATC.")
+    ] = None,
     freeze_defaults: options.FreezeOption = False,
     passes: Annotated[
         list[str] | None,
@@ -72,7 +83,9 @@ def command(
     shapes, limits = options.parse_shapes(shape), options.parse_ranges(ranges)
     sizes = options.parse_sizes(size)
     claim(output, over=model)
-    claim(report)
+    claim(report, keep_list)
+    if keep_list is not None and precision is None:
+        raise InputError("--keep-list names the nodes that a conversion keeps, so it needs --precision")
     if report is not None:
         suffix_of(report, ".html")
     if output and path_and_format(output, "write")[1] != ".npug" and to in ("device", "kernel", "tile"):
@@ -96,6 +109,8 @@ def command(
                 shapes,
                 opset=opset,
                 regroup=regroup,
+                precision=precision,
+                max_error=max_error,
                 strict=strict,
                 special_values=special_values,
                 inputs=samples,
@@ -110,8 +125,11 @@ def command(
         with _if_possible():
             _write_page(error, report)
         raise typer.Exit(status) from None
+    kept = result.precision.keep_list_text() if keep_list is not None and result.precision else None
     if output:
         save(result.graph, output)
+    if keep_list is not None and kept is not None:
+        write_text(keep_list, kept)
     options.print_json(result.to_dict()) if as_json else print(result)
     _write_page(result, report)
 
@@ -149,6 +167,7 @@ def _write_page(outcome: "Result | PassError", path: str | None) -> None:
 def _report_failure(error: "PassError", output: str | None, as_json: bool) -> int:
     """Say what happened, and keep the last good graph beside OUT, which itself stays as it was."""
     from npulab.files import save
+    from npulab.passes import PrecisionError
     from npulab.passes.pipeline import builtin_passes
 
     verdict = error.verdict
@@ -162,6 +181,8 @@ def _report_failure(error: "PassError", output: str | None, as_json: bool) -> in
     elif error.steps or verdict is not None:
         print(error.result, *([] if verdict is None else ["", verdict]), sep="\n")
     options.tell(f"npulab: {printable(error)}")
+    if isinstance(error, PrecisionError):
+        return options.DIFFERENT
     if output and (error.steps or verdict is not None):
         out = Path(output)
         with _if_possible():

@@ -26,7 +26,7 @@ class CommonSubexpressions(TensorRewrite):
     def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
         if node.name in rw.graph.pinned or not is_repeatable(node):
             return None
-        operands = [value and _identity(value) for value in node.inputs]
+        operands = [value and operand_identity(value) for value in node.inputs]
         # Max and Min may pick either zero, and a longer sum rounds in its order.
         commutes = has_trait(node, Trait.COMMUTATIVE) and len(operands) == 2 and node.op not in ("Max", "Min")
         results = tuple((value.type.format, value.type.origin, fingerprint(value.marks)) for value in node.outputs)
@@ -42,7 +42,7 @@ def _empty_table(graph: Graph) -> dict[Hashable, Node]:
     return {}
 
 
-def _identity(value: Value) -> Hashable:
+def operand_identity(value: Value) -> Hashable:
     if value.data is None:
         return value.name  # also for a constant without data, which equals no other
     return fingerprint(value.data) if value.data.nbytes <= _COMPARED_BYTES else id(value.data), value.type.format

@@ -1,0 +1,87 @@
+"""What a conversion says of itself."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from npulab.support.errors import OutputError
+from npulab.support.files import PathLike, write_text
+from npulab.support.text import html_table, printable, text_table
+
+_HEADER = ("kept in float32", "op", "why")
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A node that stays float32. `cause` is overflow, accuracy, casts, index, quantizer, unsupported or untested."""
+
+    name: str
+    op: str
+    cause: str
+    reason: str
+    # The nodes of the original model that it stands for.
+    original_names: tuple[str, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Conversion:
+    dtype: str
+    # The relative L2 error against the original, at the worst output of the worst sample, with every op rounded.
+    error: float
+    max_error: float
+    samples: int
+    random_inputs: bool
+    kept: tuple[Kept, ...]
+    # How many matmuls and convolutions on float32 there were, and how many of them are now narrow.
+    products: int
+    narrow_products: int
+    casts: int
+    # The cost model's estimates, at the given shapes or else at those of the largest sample.
+    latency_before_us: float | None
+    latency_us: float | None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def keep_list(self) -> tuple[str, ...]:
+        """The kept nodes, by their names in the original model."""
+        return tuple(dict.fromkeys(name for each in self.kept for name in each.original_names))
+
+    def keep_list_text(self) -> str:
+        if broken := [name for name in self.keep_list if name.splitlines() != [name]]:
+            raise OutputError(f"a keep list has one name on each line, and cannot hold {broken[0]!r}")
+        return "".join(f"{name}\n" for name in self.keep_list)
+
+    def save_keep_list(self, path: PathLike) -> None:
+        """Write the names one on each line, as ATC's --keep_dtype reads them."""
+        write_text(path, self.keep_list_text())
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "keep_list": list(self.keep_list)}
+
+    @property
+    def summary(self) -> str:
+        samples = f"{self.samples} {'random ' * self.random_inputs}sample{'s' * (self.samples > 1)}"
+        return f"{self.dtype} is {self.error:.1e} off on {samples}, where {self.max_error:g} is allowed"
+
+    def _lines(self) -> list[str]:
+        counts = [f"nodes kept in float32: {len(self.kept)}", f"Casts added: {self.casts}"]
+        if self.products:
+            counts.insert(0, f"matmuls and convolutions in {self.dtype}: {self.narrow_products} of {self.products}")
+        lines = [self.summary, "; ".join(counts)]
+        if self.latency_us is not None and self.latency_before_us is not None:
+            lines.append(f"estimated latency: {self.latency_us:,.1f} us, from {self.latency_before_us:,.1f} us")
+        return [*lines, *self.notes]
+
+    def _rows(self) -> list[tuple[str, str, str]]:
+        return [(each.name, each.op, each.reason) for each in self.kept]
+
+    def __str__(self) -> str:
+        table = [text_table(_HEADER, self._rows()), ""] if self.kept else []
+        return "\n".join([*table, *map(printable, self._lines())])
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        head, *lines = self._lines()
+        return html_table((head,), [(line,) for line in lines]) + html_table(_HEADER, self._rows()) * bool(self.kept)

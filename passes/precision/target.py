@@ -1,0 +1,89 @@
+"""What the user asks of a conversion, and how far a graph is from it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from npulab.equiv.inputs.pool import InputPool
+from npulab.equiv.inputs.samples import ValueCache
+from npulab.equiv.inputs.settings import Settings
+from npulab.equiv.numeric.pair import Pair
+from npulab.equiv.numeric.terms import Side, Terms
+from npulab.interp import run_steps, running
+from npulab.interp.backend.feeds import read_feeds
+from npulab.interp.step.nodes import require_runnable
+from npulab.ir import Array, Graph
+from npulab.ir.analysis.weights import require_weights
+from npulab.ir.core import dtypes
+from npulab.passes.precision import tuning
+from npulab.support.errors import ExecutionError, InputError, UnsupportedError
+
+# Elements from this size on that come out the very same are masks, as on logits. They would drown any error.
+_MASK_SIZE = 1e9
+
+
+class Target:
+    """A dtype, the error that is allowed, and the original's outputs on the samples."""
+
+    def __init__(self, original: Graph, precision: Any, max_error: float | None, settings: Settings) -> None:
+        self.original, self.settings, self.dtype = original, settings, _narrow_dtype(precision)
+        self.max_error = tuning.USUAL_ERROR[self.dtype.name] if max_error is None else max_error
+        if not isinstance(self.max_error, Real) or not 0 < self.max_error < math.inf:
+            raise InputError(f"the error to allow must be a positive number, such as 5e-3, not {max_error!r}")
+        if original.level != "graph":
+            raise InputError(f"the precision of a graph at the {original.level} level is fixed")
+        require_weights(original, "choosing a precision")
+        require_runnable(original)
+        given = [read_feeds(original, sample) for sample in settings.samples(original)]
+        self.is_random: bool = not given
+        self.samples: list[dict[str, Array]] = given or list(map(self._random_sample, range(tuning.RANDOM_SAMPLES)))
+        self._outputs: list[dict[str, Array]] = [run_steps(original, sample) for sample in self.samples]
+        if not any(np.isfinite(array).any() for outputs in self._outputs for array in outputs.values()):
+            raise InputError("the model gives no finite number on these inputs, so no error can be measured")
+
+    def errors(self, graph: Graph) -> list[float]:
+        """For each sample, the error at the worst output."""
+        return [self._error(graph, sample, outputs) for sample, outputs in zip(self.samples, self._outputs)]
+
+    def _error(self, graph: Graph, sample: Mapping[str, Array], expected: Mapping[str, Array]) -> float:
+        try:
+            found = run_steps(graph, sample)
+        except ExecutionError:  # rounding has pushed an index out of range
+            return math.inf
+        return max(_distance(array, found[name]) for name, array in expected.items())
+
+    def _random_sample(self, number: int) -> dict[str, Array]:
+        with running():
+            side, settings = Side(self.original, Terms()), replace(self.settings, seed=self.settings.seed + number)
+            pool = InputPool(side, Pair(side.outputs, side.outputs), settings, ValueCache())
+            if pool.refusal:
+                raise InputError(f"the graph rejects every random input tried, so give your own: {pool.refusal}")
+            return side.named(pool.main.case.feeds)
+
+
+def _narrow_dtype(precision: Any) -> dtypes.DType:
+    try:
+        if (dtype := dtypes.as_dtype(precision)).name in tuning.USUAL_ERROR:
+            return dtype
+    except UnsupportedError:
+        pass
+    raise InputError(f"the precision must be float16 or bfloat16, not {precision!r}")
+
+
+def _distance(expected: Array, found: Array) -> float:
+    """The relative L2 error of floats, and for other outputs the share that differs."""
+    if expected.shape != found.shape:
+        return math.inf
+    if expected.dtype not in dtypes.FLOATS:
+        return np.count_nonzero(expected != found) / max(expected.size, 1)
+    counts = ~np.isnan(expected) & ((expected != found) | (np.abs(expected.astype(np.float32)) < _MASK_SIZE))
+    true = expected[counts].astype(np.float64)
+    with np.errstate(all="ignore"):
+        gap = np.linalg.norm(found[counts] - true)
+        return float(np.nan_to_num(gap and gap / np.linalg.norm(true), nan=math.inf, posinf=math.inf))

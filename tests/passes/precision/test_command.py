@@ -1,0 +1,85 @@
+import json
+import os
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import real_models
+
+import npulab
+from npulab.cli import main
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["npulab", "opt", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return (stop.value.code, *capsys.readouterr())
+
+    return call
+
+
+def save_example(name="norm/square"):
+    b, random = npulab.GraphBuilder(), np.random.default_rng(0)
+    h = b.op("MatMul", b.input("x", "float32", ("n", 16)), random.standard_normal((16, 16), "float32"))
+    size = b.op("ReduceMean", b.op("Mul", h, h, name=name), [-1], name="norm/mean")
+    npulab.save(b.build(y=b.op("Sqrt", size, name="norm/root")), "m.onnx")
+    np.savez("in.npz", x=random.standard_normal((4, 16), "float32") * 200)
+    return "m.onnx", "--precision", "float16", "-o", "out.onnx", "--keep-list", "keep.txt"
+
+
+def test_the_terminal_the_json_and_the_list_name_the_same_nodes(cli, tmp_path):
+    call, names = (*save_example(), "--inputs", "in.npz"), ["norm/square", "norm/mean", "norm/root"]
+    status, out, _ = cli(*call, "--report", "page.html")
+    assert status == 0 and "norm/square      Mul         its result reaches" in out and "weak evidence" not in out
+    assert "norm/square" in (tmp_path / "page.html").read_text()
+    assert (tmp_path / "keep.txt").read_bytes() == "".join(f"{name}\n" for name in names).encode()
+    found = json.loads(cli(*call, "--json")[1])["precision"]
+    assert [(each["name"], each["cause"]) for each in found["kept"]] == [(name, "overflow") for name in names]
+    assert found["keep_list"] == names and 0 < found["error"] < found["max_error"] == 5e-3
+
+
+def test_random_inputs_are_called_weak_evidence_and_keep_to_their_range(cli):
+    status, out, _ = cli(*save_example())
+    assert status == 0 and "random inputs are weak evidence" in out and "norm/square" not in out
+    assert "norm/square" in cli(*save_example(), "--range", "x=300:400")[1]
+
+
+@pytest.mark.parametrize("more", [(), ("--json",)])
+def test_nothing_is_written_if_the_error_cannot_be_met(cli, more):
+    status, _, err = cli(*save_example(), "--inputs", "in.npz", "--max-error", "1e-7", *more)
+    assert status == 1 and "cannot meet an error of 1e-07: it reaches" in err
+    assert sorted(os.listdir()) == ["in.npz", "m.onnx"]
+
+
+def test_a_list_that_cannot_be_written_stops_the_model_too(cli):
+    for call, cause in [
+        ((*save_example("two\nlines"), "-i", "in.npz"), "one name on each line"),
+        (("m.onnx", "-o", "out.onnx", "--keep-list", "keep.txt"), "needs --precision"),
+        (("m.onnx", "--precision", "float16", "-i", "in.npz", "--keep-list", "in.npz"), "an input"),
+    ]:
+        status, _, err = cli(*call)
+        assert status == 2 and cause in err and sorted(os.listdir()) == ["in.npz", "m.onnx"]
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", ["flan_t5_small_ts", "minilm", "resnet50_ts"])
+def test_real_models_hold_on_other_inputs(cli, name):
+    source = real_models.path(name)
+    np.savez("in.npz", **real_models.feeds(name, 1, 32))
+    call = source, "--precision", "float16", "-i", "in.npz", "--max-error", "5e-3", "-o", "out.onnx"
+    assert cli(*call, "--keep-list", "keep.txt")[0] == 0
+    graph, feeds = npulab.load("out.onnx"), real_models.feeds(name, 2, 48, seed=1)
+    expected, found = (onnxruntime.InferenceSession(str(path)).run(None, feeds)[0] for path in (source, "out.onnx"))
+    for result in (found, *npulab.run(graph, feeds).values()):
+        assert np.linalg.norm(result - expected) < 1e-2 * np.linalg.norm(expected)
+    assert np.mean([node.output.dtype == "float16" for node in graph.nodes if node.op in ("MatMul", "Conv")]) >= 0.7
+    assert os.path.getsize("out.onnx") <= 0.65 * os.path.getsize(source)
+    with open("keep.txt") as listed:
+        assert set(listed.read().splitlines()) <= {node.name for node in onnx.load(source).graph.node}
