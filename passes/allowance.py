@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
+from typing import TypeAlias
 
 from npulab.ir import Graph, Node
 from npulab.ir.formats.opset import Opsets, opsets_of
@@ -12,6 +13,9 @@ from npulab.ir.formats.opset import Opsets, opsets_of
 _LEAST_GROWTH = 2**12
 _MOST_GROWTH = 2**20
 _SHARE = 32
+
+# For each rewrite of 16-bit arithmetic, the name of the node that was offered, and those of all that it replaced.
+HalfSites: TypeAlias = dict[str, set[str]]
 
 
 class Allowance:
@@ -28,6 +32,10 @@ class Allowance:
         # For each op that was held back, and the opset that it needs: the first operands of such nodes.
         self._wanted: dict[tuple[int, str], set[str]] = defaultdict(set)
         self._held_back: dict[str, None] = {}
+        # Only a checked pipeline opens 16-bit sites: all of them with None.
+        self.open_half_sites: Set[str] | None = frozenset()
+        self.half_sites: HalfSites = {}
+        self.closed_to: dict[str, None] = {}
 
     def admits(self, replaced: Node, added: Sequence[Node], dropped: int) -> bool:
         """Whether the model's opset can spell these nodes, in no more nodes than they are or than they replace."""
@@ -56,6 +64,15 @@ class Allowance:
         if not self._regroup:
             self._held_back[pass_name] = None
         return self._regroup
+
+    def may_round_halves(self, pass_name: str, node: Node) -> bool:
+        """Whether a pass may regroup the 16-bit arithmetic that ends at the node."""
+        if is_closed := self.open_half_sites is not None and node.name not in self.open_half_sites:
+            self.closed_to[pass_name] = None
+        return not is_closed
+
+    def note_half_site(self, node: Node, replaced: Iterable[Node]) -> None:
+        self.half_sites.setdefault(node.name, set()).update(each.name for each in replaced)
 
     def advice(self) -> list[str]:
         lines = []

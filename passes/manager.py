@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -34,6 +35,7 @@ from npulab.passes.base import (
     PrecheckError,
     PrecisionError,
 )
+from npulab.passes.half_rewrites import Attempt, vetted
 from npulab.passes.pipeline import PassLike, default_pipeline, graph_level_count, resolve
 from npulab.passes.precision.search import Search, require_opset
 from npulab.passes.precision.target import Target
@@ -42,6 +44,7 @@ from npulab.support.errors import GraphError, InputError, NpulabError
 
 _UNCHANGED = Verdict("equivalent", "the graph is unchanged")
 _CONVERSION = "precision"
+_CURED = "results change where {} has removed a 16-bit step that overflowed or lost its digits"
 
 
 def optimize(
@@ -129,6 +132,9 @@ class _Run:
         self.steps: list[Step] = []
         # So many steps have been compared end to end already.
         self._settled = 0
+        # The steps that regrouped 16-bit arithmetic. Each was compared end to end, and may have cured an overflow.
+        self._regrouped: set[int] = set()
+        self._cured: list[str] = []
 
     def apply(self, each: Pass) -> None:
         began, before = time.perf_counter(), self.current.graph
@@ -139,6 +145,28 @@ class _Run:
         with self._blaming(each, PrecheckError, "refuses its input"):
             each.precheck(before, context)
         verify(before)  # after the precheck, whose own account of a broken graph is the more exact
+        attempt = partial(self._attempt, each, context, self.allowance.spare_bytes)
+        made, verdict = attempt(frozenset() if self.checker is None else None), None
+        if made.sites and self.checker:
+            rules = Rules(special_values=self.special_values)
+            accepted, verdict, refused = vetted(before, made, attempt, self.checker, rules)
+            made = attempt(accepted) if accepted != made.sites.keys() else made
+            for site, why in refused.items():
+                context.note(f"left {site} as it was, since in 16 bits the rewrite is not safe: {_objection(why)}")
+        if verdict is None:
+            verdict = self._compare(each, before, made.graph)
+        else:
+            self._regrouped.add(len(self.steps))
+        is_kept, after = verdict is None or verdict.status == "equivalent", made.graph
+        start = self.current
+        if is_kept and after is not before:
+            self.current = Snapshot(after, start.chip, start.shapes)
+        seconds, rejected = time.perf_counter() - began, None if is_kept else after
+        self.steps.append(Step(each.name, verdict, tuple(context.notes), seconds, start, self.current, rejected))
+
+    def _attempt(self, each: Pass, context: Context, spare_bytes: int, half_sites: Set[str] | None) -> Attempt:
+        before, allowance = self.current.graph, self.allowance
+        allowance.spare_bytes, allowance.open_half_sites, allowance.half_sites = spare_bytes, half_sites, {}
         with self._blaming(each, PassError, "failed"):
             after = each.run(before, context)
         with self._blaming(each, PostcheckError, "gave a bad graph"):
@@ -148,13 +176,7 @@ class _Run:
             if edge := lost_control_edge(before, after):
                 raise GraphError(f"{edge[1]!r} no longer waits for {edge[0]!r}")
             each.postcheck(after, context)
-        verdict = self._compare(each, before, after)
-        is_kept = verdict is None or verdict.status == "equivalent"
-        start = self.current
-        if is_kept and after is not before:
-            self.current = Snapshot(after, start.chip, start.shapes)
-        seconds, rejected = time.perf_counter() - began, None if is_kept else after
-        self.steps.append(Step(each.name, verdict, tuple(context.notes), seconds, start, self.current, rejected))
+        return Attempt(after, allowance.half_sites)
 
     def _compare(self, each: Pass, before: Graph, after: Graph) -> Verdict | None:
         if self.checker is None or after is before:
@@ -217,6 +239,10 @@ class _Run:
         verdict = self.checker.compare_ends(first, self.current.graph)
         for number, step in steps if verdict.status == "different" else ():
             if step.changed and (verdict := self.checker.compare_ends(first, step.graph)).status == "different":
+                if number in self._regrouped and step.verdict is not None:
+                    self._cured.append(step.name)
+                    first, verdict = step.graph, replace(step.verdict, proved=False)
+                    continue
                 self.steps, self.current = self.steps[:number], step._start
                 reason = f"made a small error that later ops amplify: {_summary(verdict)}"
                 self._fail(EquivalenceError, step.name, reason, verdict, step.graph)
@@ -224,6 +250,11 @@ class _Run:
 
     def _advice(self) -> tuple[str, ...]:
         advice = self.allowance.advice()
+        if self.checker is None and (closed := self.allowance.closed_to):
+            advice.append(
+                f"{', '.join(closed)} left 16-bit arithmetic alone, since only a check can clear its rewrites"
+            )
+        advice += [_CURED.format(name) for name in self._cured]
         if skipped := [step.name for step in self.steps if step.skipped]:
             advice.append(f"skipped, since they may change special values: {', '.join(skipped)}")
         if count := len(self.start.graph.defaults):
@@ -251,3 +282,7 @@ class _Run:
 
 def _summary(verdict: Verdict) -> str:
     return verdict.reason + (f"; first at {verdict.location}" if verdict.location else "")
+
+
+def _objection(verdict: Verdict) -> str:
+    return f"it is {verdict.accuracy_loss:,.0f} times less accurate" if verdict else verdict.reason

@@ -9,7 +9,6 @@ import numpy as np
 from npulab.ir import Node, Value
 from npulab.ir.core import dtypes
 from npulab.passes.graph.matching import (
-    WIDE_FLOATS,
     keeps_shape,
     operand,
     scalar,
@@ -64,7 +63,7 @@ def _power(node: Node, rw: Rewriter) -> Replacement:
 
 
 def _joined_factors(node: Node, rw: Rewriter) -> Replacement:
-    outer = split_constant(node) if node.output.dtype in WIDE_FLOATS else None
+    outer = split_constant(node) if node.output.dtype in dtypes.REALS else None
     inner_node = outer and rw.producer(outer[0], "Mul", "Div", sole_use=True)
     inner = inner_node and split_constant(inner_node)
     if not outer or not inner_node or not inner or min(outer[1].size, inner[1].size) != 1:
@@ -76,6 +75,9 @@ def _joined_factors(node: Node, rw: Rewriter) -> Replacement:
         )
     # A huge or tiny factor may overflow or flush on the way, and the joined one would not.
     if not all(((abs(factor) > 2**-32) & (abs(factor) < 2**32)).all() for factor in (first, second)):
+        return None
+    limits = dtypes.info(node.output.dtype)
+    if not ((abs(first * second) >= float(limits.tiny)) & (abs(first * second) <= float(limits.max))).all():
         return None
     return rw.add("Mul", [inner[0], rw.constant(first * second, node.output.dtype)])
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from npulab.ir import Graph, Node, Trait, Value, has_trait
 from npulab.ir.analysis.effects import is_repeatable
 from npulab.ir.core.graph import fingerprint
+from npulab.passes.graph.matching import is_dequantizer, is_quantizer
 from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
@@ -26,6 +27,8 @@ class CommonSubexpressions(TensorRewrite):
     def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
         if node.name in rw.graph.pinned or not is_repeatable(node):
             return None
+        if is_quantizer(node) or is_dequantizer(node):
+            return None  # a compiler wants a pair for each reader, to make one integer kernel of them
         operands = [value and operand_identity(value) for value in node.inputs]
         # Max and Min may pick either zero, and a longer sum rounds in its order.
         commutes = has_trait(node, Trait.COMMUTATIVE) and len(operands) == 2 and node.op not in ("Max", "Min")

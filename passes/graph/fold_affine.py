@@ -7,8 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npulab.ir import Array, Node, TensorType, Value
-from npulab.passes.graph.matching import AFFINE, WIDE_FLOATS, either_order, operand, rounds_on_purpose, with_attrs
+from npulab.ir import Array, DType, Node, TensorType, Value
+from npulab.ir.core import dtypes
+from npulab.passes.graph.matching import (
+    AFFINE,
+    HALF_FLOATS,
+    either_order,
+    operand,
+    rounding_unit,
+    rounds_on_purpose,
+    with_attrs,
+)
 from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
@@ -34,7 +43,7 @@ class FoldAffine(TensorRewrite):
     changes_special_values = True  # an infinite input may now meet a weight of 0
 
     def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
-        if node.op not in (*AFFINE, "BatchNormalization") or node.output.dtype not in WIDE_FLOATS:
+        if node.op not in (*AFFINE, "BatchNormalization") or node.output.dtype not in dtypes.REALS:
             return None
         source = node.operands[0] if node.op not in AFFINE else (step := _split(node)) and step[0]
         layer = _layer(source, rw) if source else None
@@ -64,7 +73,7 @@ def _split(node: Node) -> tuple[Value, Array] | None:
 
 
 def _is_moderate(array: Array | None) -> bool:
-    return array is None or bool(array.min(initial=0) > -_LARGEST and array.max(initial=0) < _LARGEST)
+    return array is None or (float(array.min(initial=0)) > -_LARGEST and float(array.max(initial=0)) < _LARGEST)
 
 
 def _layer(value: Value, rw: Rewriter) -> _Layer | None:
@@ -109,8 +118,9 @@ def _step(node: Node, layer: _Layer) -> tuple[Array | None, Array | None] | None
     if step is None or row is None:
         return None
     # A tiny constant is a guard, as in log(y + 1e-9), and inside the bias it would round away.
-    is_tiny = layer.bias is not None and np.mean(abs(row) < 2**-12 * abs(layer.bias)) > (step[1].size > 1) / 2
-    if node.op in ("Add", "Sub") and (is_tiny or rounds_on_purpose(row)):
+    least = (rounding_unit(node.output.dtype) / 2) ** 0.5 if step[1].size == 1 else 2**-12
+    is_tiny = layer.bias is not None and np.mean(abs(row) < least * abs(layer.bias)) > (step[1].size > 1) / 2
+    if node.op in ("Add", "Sub") and (is_tiny or rounds_on_purpose(row, node.output.dtype)):
         return None
     return {"Mul": (row, None), "Div": (1 / row, None), "Add": (None, row), "Sub": (None, -row)}[node.op]
 
@@ -126,23 +136,35 @@ def _batch_norm(node: Node, layer: _Layer) -> tuple[Array | None, Array | None] 
     return scale, offset - mean * scale
 
 
-def _folded(layer: _Layer, scale: Array | None, shift: Array | None, rw: Rewriter) -> Value:
+def _folded(layer: _Layer, scale: Array | None, shift: Array | None, rw: Rewriter) -> Value | None:
     node, bias = layer.node, layer.bias
     x, weights = node.operands[:2]
     if scale is not None:
-        scaled = (layer.weights * _along_weights(scale, layer)).astype(x.dtype) if layer.has_data else weights.type
+        scaled = _stored(layer.weights * _along_weights(scale, layer), x.dtype) if layer.has_data else weights.type
+        if scaled is None:
+            return None
         weights = rw.constant(scaled, name=weights.name)
         bias = None if bias is None else bias * scale
     if shift is not None:
         bias = shift if bias is None else bias + shift
     offsets = None
     if bias is not None:
-        shifts = bias.astype(x.dtype) if layer.has_data else TensorType(x.dtype, bias.shape)
+        shifts = _stored(bias, x.dtype) if layer.has_data else TensorType(x.dtype, bias.shape)
+        if shifts is None:
+            return None
         offsets = rw.constant(shifts, name=f"{node.operands[1].name}.bias")
     if node.op == "MatMul":
         result = rw.add("MatMul", [x, weights], name=node.name).output
         return rw.add("Add", [result, offsets]).output if offsets else result
     return with_attrs(rw, node, [x, weights, offsets], **({"beta": 1.0} if node.op == "Gemm" else {})).output
+
+
+def _stored(exact: Array, dtype: DType) -> Array | None:
+    """The numbers in the dtype, unless 16 bits overflow on them, or leave them few digits below the normal range."""
+    with np.errstate(all="ignore"):
+        stored = exact.astype(dtype)
+    fits = dtype not in HALF_FLOATS or np.linalg.norm(stored - exact) <= rounding_unit(dtype) * np.linalg.norm(exact)
+    return stored if fits else None
 
 
 def _along_weights(scale: Array, layer: _Layer) -> Array:

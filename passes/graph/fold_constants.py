@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from npulab.interp import run_node, running
 from npulab.ir import Array, Graph, Node, TensorType, Value
+from npulab.ir.analysis.discontinuity import fragile_values
 from npulab.ir.analysis.effects import is_repeatable
 from npulab.ir.core.dtypes import INDICES
 from npulab.ir.core.marks import NO_TASK
@@ -14,13 +15,16 @@ from npulab.ir.core.types import MAX_CARRIED
 from npulab.passes.allowance import Allowance
 from npulab.passes.base import Context
 from npulab.passes.graph.common_subexpressions import CommonSubexpressions
-from npulab.passes.graph.portable import is_correctly_rounded, is_portable
+from npulab.passes.graph.matching import is_dequantizer, is_quantizer
+from npulab.passes.graph.portable import is_correctly_rounded, is_portable, only_copies
 from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Effect, Replacement, Rewriter
 from npulab.support.errors import ExecutionError, LimitError
 
-# The first marks a weight as quantized, the second is a copy that a memory plan needs, and the third may never end.
-_KEPT = ("DequantizeLinear", "TensorMove", "Loop")
+# The first is a copy that a memory plan needs, and the second may never end.
+_KEPT = ("TensorMove", "Loop")
+# These do not magnify the relative error of an operand.
+_BENIGN = ("Mul", "Div", "Sqrt", "Reciprocal", "Neg", "Abs")
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,11 @@ class FoldConstants(TensorRewrite):
         assert rw.context.allowance is not None
         results = evaluated(node, rw, rw.context.allowance.spare_bytes + _padding(node))
         with running():
-            return as_constants(node, results, rw) if results and is_portable(node, results) else None
+            return (
+                as_constants(node, results, rw)
+                if results and is_portable(node, results, _may_round(node, rw))
+                else None
+            )
 
     def pays_for(self, node: Node, effect: Effect, rw: Rewriter, allowance: Allowance) -> bool:
         # The device needs its weights in their layouts, padding and all.
@@ -70,8 +78,10 @@ class _SharedConstants(CommonSubexpressions):
 def is_foldable(node: Node) -> bool:
     if not all(value.is_constant for value in node.operands) or node.marks.get(NO_TASK) or not is_repeatable(node):
         return False
-    ops = {node.op, *(inner.op for body in node.subgraphs.values() for inner in body.walk())}
-    return ops.isdisjoint(_KEPT) and not _widens_weights(node)
+    held = (inner for body in node.subgraphs.values() for inner in body.walk())
+    # Quantizers mark a weight as one to be multiplied in integers.
+    stays = any(each.op in _KEPT or is_quantizer(each) or is_dequantizer(each) for each in (node, *held))
+    return not stays and not _widens_weights(node)
 
 
 def lacks_data(node: Node) -> bool:
@@ -111,6 +121,15 @@ def as_constants(node: Node, results: Sequence[Array | TensorType], rw: Rewriter
         replace(new, type=replace(new.type, format=old.type.format, origin=old.type.origin))
         for old, new in zip(node.outputs, made)
     ]
+
+
+def _may_round(node: Node, rw: Rewriter) -> bool:
+    """A runtime may keep float32 from one 16-bit op to the next, so nothing may hang on the bits that are lost."""
+    if node.output.name in rw.once(fragile_values):
+        return False
+    readers = (reader for value in node.outputs for reader in rw.graph.consumers.get(value.name, ()))
+    constant = rw.once(_constant_values)
+    return all(each.op in _BENIGN or only_copies(each) or each.output.name not in constant for each in readers)
 
 
 def _widens_weights(node: Node) -> bool:

@@ -7,16 +7,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from npulab.ir import Node, Value
+from npulab.ir import DType, Node, Value
 from npulab.ir.ops.reduce import reduced_axes
 from npulab.ir.ops.rules import int_list
-from npulab.passes.graph.matching import VIEWS, known_shape, operand, scalar
+from npulab.passes.graph.matching import VIEWS, known_shape, operand, rounding_unit, scalar
 from npulab.passes.rewrite import Rewriter
 
 # No formula of interest is deeper, and the limit keeps rewriting linear.
 DEPTH = 6
-# Two constants, each within half a unit in float32's last place.
-ROUNDING = 2.0**-23
 
 # The powers of the variables in a term, to its coefficient.
 Polynomial = dict[tuple[int, ...], float]
@@ -102,11 +100,11 @@ def _times(a: Polynomial | None, b: Polynomial) -> Polynomial | None:
     return dict(result)
 
 
-def matches(found: Polynomial | None, wanted: Mapping[tuple[int, ...], float]) -> bool:
-    """Whether each coefficient is the wanted one, up to rounding."""
+def matches(found: Polynomial | None, wanted: Mapping[tuple[int, ...], float], dtype: DType) -> bool:
+    """Whether each coefficient is the wanted one, up to the rounding of two constants."""
     if found is None or found.keys() != wanted.keys():
         return False
-    return all(math.isclose(found[powers], wanted[powers], rel_tol=ROUNDING) for powers in wanted)
+    return all(math.isclose(found[powers], wanted[powers], rel_tol=rounding_unit(dtype)) for powers in wanted)
 
 
 def unviewed(value: Value, rw: Rewriter) -> Value:

@@ -23,14 +23,14 @@ _FORMS: dict[str, tuple[str, Polynomial]] = {
 
 @dataclass(frozen=True)
 class Gelu(TensorRewrite):
-    """Fuse a float32 `x / 2 * (1 + erf(x / sqrt(2)))`, or its tanh form, however it is bracketed."""
+    """Fuse `x / 2 * (1 + erf(x / sqrt(2)))`, or its tanh form, however it is bracketed."""
 
     name = "gelu"
     fuses = True
     changes_special_values = True  # the pieces may overflow where the op does not
 
     def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
-        if node.op not in ("Mul", "Div", "Add") or node.output.dtype != dtypes.FLOAT32:
+        if node.op not in ("Mul", "Div", "Add") or node.output.dtype not in dtypes.REALS - {dtypes.FLOAT64}:
             return None
         for value in _terms(node, rw, depth=4):
             curve = rw.producer(value, *_FORMS, sole_use=True)
@@ -52,10 +52,10 @@ def _terms(node: Node, rw: Rewriter, depth: int) -> Iterator[Value]:
 def _is_gelu(node: Node, curve: Node, x: Value, rw: Rewriter) -> bool:
     argument, whole = polynomial(curve.operands[0], [x], rw), node_polynomial(node, [x, curve.output], rw)
     if curve.op == "Erfc":
-        return matches(argument, _FORMS["Erfc"][1]) and matches(whole, {(1, 1): 0.5})
+        return matches(argument, _FORMS["Erfc"][1], x.dtype) and matches(whole, {(1, 1): 0.5}, x.dtype)
     # The other two curves are odd.
     return any(
-        matches(argument, {powers: sign * each for powers, each in _FORMS[curve.op][1].items()})
-        and matches(whole, {(1, 0): 0.5, (1, 1): sign * 0.5})
+        matches(argument, {powers: sign * each for powers, each in _FORMS[curve.op][1].items()}, x.dtype)
+        and matches(whole, {(1, 0): 0.5, (1, 1): sign * 0.5}, x.dtype)
         for sign in (1, -1)
     )

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from npulab.ir import Node, Value
-from npulab.passes.graph.matching import WIDE_FLOATS, either_order, keeps_shape, rounds_on_purpose
+from npulab.ir.core.dtypes import REALS
+from npulab.passes.graph.matching import either_order, keeps_shape, rounds_on_purpose
 from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.graph.transposes import permutation
 from npulab.passes.rewrite import Replacement, Rewriter
@@ -18,14 +19,14 @@ class Gemm(TensorRewrite):
     name = "gemm"
 
     def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
-        if node.op not in ("Add", "MatMul", "Gemm") or node.output.dtype not in WIDE_FLOATS or node.output.rank != 2:
+        if node.op not in ("Add", "MatMul", "Gemm") or node.output.dtype not in REALS or node.output.rank != 2:
             return None
         if node.op != "Add":
             return _without_transposes(node, rw) if _multiplies_matrices(node) else None
         for result, bias in either_order(node):
             inner = rw.producer(result, "MatMul", "Gemm", sole_use=True)
             # Gemm's bias broadcasts one way only.
-            fits = keeps_shape(result, bias) and not rounds_on_purpose(bias.data)
+            fits = keeps_shape(result, bias) and not rounds_on_purpose(bias.data, bias.dtype)
             if inner and _multiplies_matrices(inner) and len(inner.operands) == 2 and fits:
                 return rw.add("Gemm", [*inner.operands, bias], {**inner.attrs, "beta": 1.0})
         return None

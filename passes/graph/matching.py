@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from npulab.ir import Array, Dim, Node, Shape, Value
+from npulab.ir import Array, Dim, DType, Node, Shape, Value
 from npulab.ir.core import dtypes
 from npulab.ir.core.graph import Origin
 from npulab.passes.rewrite import Rewriter
 
 AFFINE = ("Add", "Sub", "Mul", "Div")
 VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-# In a narrower float, a step that a rewrite skips or reorders may be the one that overflows.
 WIDE_FLOATS = frozenset({dtypes.FLOAT32, dtypes.FLOAT64})
+HALF_FLOATS = dtypes.REALS - WIDE_FLOATS
 
 
 def operand(node: Node, index: int) -> Value | None:
@@ -79,6 +79,20 @@ def with_attrs(rw: Rewriter, node: Node, inputs: Sequence[Any], **changes: Any) 
     return rw.add(node.op, inputs, {**node.attrs, **changes}, outputs=len(node.outputs), origin=origin)
 
 
-def rounds_on_purpose(addend: Array | None) -> bool:
+def rounding_unit(dtype: DType) -> float:
+    """Constants are taken to be no finer than float32, in which exporters write them."""
+    return float(dtypes.info(dtype if dtype in HALF_FLOATS else dtypes.FLOAT32).eps)
+
+
+def rounds_on_purpose(addend: Array | None, dtype: DType) -> bool:
     """Adding a huge number and taking it off again rounds to whole numbers, as long as nothing else is in that sum."""
-    return addend is not None and bool((abs(addend) >= 2**20).any())
+    return addend is not None and bool((abs(addend) >= min(2**20, 1 / rounding_unit(dtype))).any())
+
+
+def is_quantizer(node: Node) -> bool:
+    """Whether it is ONNX's QuantizeLinear or a runtime's own."""
+    return node.op.rpartition(".")[2] == "QuantizeLinear"
+
+
+def is_dequantizer(node: Node) -> bool:
+    return node.op.rpartition(".")[2] == "DequantizeLinear"

@@ -9,8 +9,8 @@ import numpy as np
 
 from npulab.ir import Node, Value, dims
 from npulab.ir.core import dtypes
-from npulab.passes.graph.formulas import ROUNDING, Reduction, lines_up, node_product, product, reduction, unviewed
-from npulab.passes.graph.matching import either_order, scalar, uniform, with_attrs
+from npulab.passes.graph.formulas import Reduction, lines_up, node_product, product, reduction, unviewed
+from npulab.passes.graph.matching import either_order, rounding_unit, scalar, uniform, with_attrs
 from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
@@ -19,14 +19,14 @@ _NORMS = ("LayerNormalization", "RMSNormalization")
 
 @dataclass(frozen=True)
 class Norms(TensorRewrite):
-    """Fuse a float32 layer or RMS norm over the last axes, with its scale and bias."""
+    """Fuse a layer or RMS norm over the last axes, with its scale and bias."""
 
     name = "norms"
     fuses = True
     changes_special_values = True  # Flax's variance is clamped with Max, and a runtime may let that hide a NaN
 
     def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
-        if node.op not in ("Mul", "Div", "Add") or node.output.dtype != dtypes.FLOAT32:
+        if node.op not in ("Mul", "Div", "Add") or node.output.dtype not in dtypes.REALS - {dtypes.FLOAT64}:
             return None
         return _absorbed(node, rw) or _recovered(node, rw)
 
@@ -87,7 +87,8 @@ def _mean(value: Value, rw: Rewriter) -> Reduction | None:
     coefficient, factors = product(unviewed(value, rw), rw)
     total = reduction(factors[0][0], "ReduceSum", rw) if len(factors) == 1 and factors[0][1] == 1 else None
     count = total and dims.product((total.source.shape or ())[axis] for axis in total.axes)
-    return total if type(count) is int and math.isclose(coefficient * count, 1, rel_tol=ROUNDING / 2) else None
+    is_mean = type(count) is int and math.isclose(coefficient * count, 1, rel_tol=rounding_unit(value.dtype) / 2)
+    return total if is_mean else None
 
 
 def _square_root_of(value: Value, rw: Rewriter) -> Value | None:

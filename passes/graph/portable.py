@@ -29,17 +29,20 @@ _FAR = 8
 
 
 def is_correctly_rounded(node: Node) -> bool:
-    return node.op in _CORRECTLY_ROUNDED or _only_copies(node)
+    return node.op in _CORRECTLY_ROUNDED or only_copies(node)
 
 
-def is_portable(node: Node, results: Sequence[Array]) -> bool:
-    """The node's operands must be constants. Call it inside `running()`."""
+def is_portable(node: Node, results: Sequence[Array], may_round: bool = False) -> bool:
+    """The node's operands must be constants. Call it inside `running()`.
+
+    `may_round` allows 16-bit arithmetic to round its result.
+    """
     operands = [value.data for value in node.operands if value.data is not None]
     if node.op in ("ScatterElements", "ScatterND") and node.attrs["reduction"] == "none":
         return _writes_each_place_once(node, operands)
     if node.subgraphs or _is_left_open(node, operands):  # nothing is known of the values in a body
         return False
-    if _only_copies(node):
+    if only_copies(node):
         return True
     floats = [array for array in (*operands, *results) if array.dtype in dtypes.REALS]
     if any(np.isnan(array).any() or _is_subnormal(array, array.dtype).any() for array in floats):
@@ -52,7 +55,7 @@ def is_portable(node: Node, results: Sequence[Array]) -> bool:
         sizes = [np.asarray(abs(each)) if each is not None and each.dtype == dtypes.FLOAT64 else each for each in given]
         if run_node(node, sizes, wide=True)[0].max(initial=0) > _CANCELLED * np.abs(wide[0]).max(initial=0):
             return False
-    return all(_is_near(node, found, true) for found, true in zip(results, wide) if found.dtype in dtypes.REALS)
+    return all(_is_near(node, *pair, may_round) for pair in zip(results, wide) if pair[0].dtype in dtypes.REALS)
 
 
 def _is_left_open(node: Node, operands: Sequence[Array]) -> bool:
@@ -85,7 +88,7 @@ def has_disputed_size(node: Node) -> bool:
     return is_same and (is_dilated or node.op == "ConvTranspose")
 
 
-def _only_copies(node: Node) -> bool:
+def only_copies(node: Node) -> bool:
     adds = node.attrs.get("reduction", "none") != "none" or (node.op == "Range" and node.output.dtype in dtypes.FLOATS)
     return has_trait(node, Trait.MOVEMENT | Trait.FILL | Trait.SHAPE_ONLY) and not adds
 
@@ -96,7 +99,7 @@ def _is_subnormal(array: Array, dtype: dtypes.DType) -> Array:
     return np.asarray((array != 0) & (np.abs(array) < smallest))
 
 
-def _is_near(node: Node, found: Array, true: Array) -> bool:
+def _is_near(node: Node, found: Array, true: Array, may_round: bool) -> bool:
     """Whether nothing underflowed or overflowed on the way. A wider runtime would not show it."""
     if found.shape != true.shape or _is_subnormal(true, found.dtype).any():
         return False
@@ -104,7 +107,11 @@ def _is_near(node: Node, found: Array, true: Array) -> bool:
         given = [value.data for value in node.operands if value.data is not None]
         return node.op in ("Add", "Sub", "Cast") or bool(found.all()) or not all(array.all() for array in given)
     if found.dtype.itemsize < 4 and node.op != "Cast":  # a runtime may keep float32 from one op to the next
-        return np.array_equal(found.astype(np.float64), true)
+        unit = float(dtypes.info(found.dtype).eps) * may_round
+        gaps = np.abs(found.astype(np.float64) - true)
+        return np.array_equal(found.astype(np.float64), true) or bool(
+            np.linalg.norm(gaps) <= unit * np.linalg.norm(true)
+        )
     finite = np.isfinite(true)
     error = np.abs(found[finite].astype(np.float64) - true[finite]).max(initial=0)
     return bool(error <= _ROUNDING_UNITS * float(dtypes.info(found.dtype).eps) * np.abs(true[finite]).max(initial=0))

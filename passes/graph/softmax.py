@@ -6,8 +6,9 @@ import math
 from dataclasses import dataclass
 
 from npulab.ir import Node, Value
+from npulab.ir.core.dtypes import REALS
 from npulab.passes.graph.formulas import Reduction, lines_up, node_product, reduction, unviewed
-from npulab.passes.graph.matching import WIDE_FLOATS, scalar
+from npulab.passes.graph.matching import scalar
 from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
@@ -21,7 +22,7 @@ class Softmax(TensorRewrite):
     changes_special_values = True  # a runtime's own Softmax may treat a row of infinities in another way
 
     def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
-        if node.op not in ("Div", "Mul", "Sub") or node.output.dtype not in WIDE_FLOATS:
+        if node.op not in ("Div", "Mul", "Sub") or node.output.dtype not in REALS:
             return None
         op, found = ("LogSoftmax", _log_form(node, rw)) if node.op == "Sub" else ("Softmax", _plain_form(node, rw))
         if not found or len(found.axes) != 1 or node.output.rank != found.source.rank:

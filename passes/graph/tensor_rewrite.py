@@ -13,12 +13,15 @@ from npulab.ir.core.dtypes import REALS
 from npulab.ir.core.marks import GUESSED
 from npulab.passes.allowance import Allowance
 from npulab.passes.base import Context
+from npulab.passes.graph.matching import HALF_FLOATS, is_dequantizer
 from npulab.passes.rewrite import Effect, Replacement, RewritePass, Rewriter, map_subgraphs, sweep_until_done
 
 
 @dataclass(frozen=True)
 class TensorRewrite(RewritePass):
-    """A rule's result is taken only if it flips no discontinuous op, fits the opset, and makes nothing larger."""
+    """A rule's result is taken only if it flips no discontinuous op, parts no quantizer from its reader, fits the
+    opset, and makes nothing larger. In 16 bits the checker decides on each site that rounds another way.
+    """
 
     # Further down, shapes describe storage and a copy may be there on purpose.
     runs_below_graph_level: ClassVar[bool] = False
@@ -58,13 +61,28 @@ class TensorRewrite(RewritePass):
             and not allowance.may_regroup(self.name)
         ):
             return None
-        if self.fuses and _leaves_pieces(effect, rw):
+        if (self.fuses and _leaves_pieces(effect, rw)) or _parts_quantizers(effect, rw):
             return None
-        return (
-            result
-            if allowance.admits(node, effect.added, len(effect.dropped)) and self.pays_for(node, effect, rw, allowance)
-            else None
-        )
+        if not allowance.admits(node, effect.added, len(effect.dropped)):
+            return None
+        regroups_halves = not self.exact and self.moves_last_bits(node) and node.output.dtype in HALF_FLOATS
+        if regroups_halves and not allowance.may_round_halves(self.name, node):
+            return None
+        if not self.pays_for(node, effect, rw, allowance):
+            return None
+        if regroups_halves:
+            allowance.note_half_site(node, effect.dropped)
+        return result
+
+
+def _parts_quantizers(effect: Effect, rw: Rewriter) -> bool:
+    """Whether a DequantizeLinear would get a second reader, as when a rule reads past a node that others still need."""
+    for value in {value for node in effect.added for value in node.operands}:
+        if (maker := rw.producer(value)) and is_dequantizer(maker):
+            gained, lost = (sum(value in node.operands for node in nodes) for nodes in (effect.added, effect.dropped))
+            if gained > lost:
+                return True
+    return False
 
 
 def _leaves_pieces(effect: Effect, rw: Rewriter) -> bool:

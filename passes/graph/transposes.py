@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from npulab.ir import Graph, Node, Trait, Value, has_trait
-from npulab.passes.graph.matching import AFFINE, split_constant, with_attrs
+from npulab.passes.graph.matching import AFFINE, is_dequantizer, is_quantizer, split_constant, with_attrs
 from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
@@ -45,6 +45,8 @@ def _sunk(node: Node, rw: Rewriter) -> Replacement:
     if not perm or node.output.rank != len(perm):
         return None
     sources = {value: maker.operands[0] for value, maker in makers.items() if maker}
+    if _touches_quantizer(node, sources, rw):
+        return None
     # One transpose of the full size must go for the one that comes.
     if not any(rw.uses(value) == node.inputs.count(value) and _has_full_size(value, node) for value in sources):
         return None
@@ -52,6 +54,12 @@ def _sunk(node: Node, rw: Rewriter) -> Replacement:
         return None
     inputs = [value and (sources.get(value) or _turned_back(value, perm, rw)) for value in node.inputs]
     return rw.add("Transpose", with_attrs(rw, node, inputs).outputs, {"perm": perm}).output
+
+
+def _touches_quantizer(node: Node, sources: dict[Value, Value], rw: Rewriter) -> bool:
+    """Then the order of the two says which of them runs on integers."""
+    makers, readers = map(rw.producer, sources.values()), rw.graph.consumers.get(node.output.name, ())
+    return any(maker and is_dequantizer(maker) for maker in makers) or any(map(is_quantizer, readers))
 
 
 def _has_full_size(value: Value, node: Node) -> bool:

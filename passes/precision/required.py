@@ -10,12 +10,13 @@ from npulab.ir import Node, Trait, Value, has_trait
 from npulab.ir.core import dtypes
 from npulab.ir.core.dtypes import FLOAT32, INDICES, INTEGERS
 from npulab.ir.formats.opset import Opsets
+from npulab.ir.ops.quantize import QUANTIZED
+from npulab.passes.graph.matching import is_dequantizer, is_quantizer
 from npulab.passes.precision import tuning
 from npulab.passes.precision.dataflow import Dataflow
 from npulab.passes.precision.masks import Masks
 from npulab.passes.precision.survey import Survey
 
-_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "QLinearMatMul", "QLinearConv")
 _LOCAL = Trait.ELEMENTWISE | Trait.MOVEMENT | Trait.VIEW
 
 
@@ -70,13 +71,16 @@ def _unsupported(flow: Dataflow, opsets: Opsets) -> Iterator[tuple[Node, Reason]
 def _quantized(flow: Dataflow) -> Iterator[tuple[Node, Reason]]:
     """A compiler makes one integer kernel of an op between quantizers, and a Cast there would stop it."""
     for node in flow.reads:
-        if node.op in _QUANTIZERS:
-            yield node, Reason("quantizer", "a quantizer keeps its float32 scale")
-        if node.op == "DequantizeLinear":
+        is_packed = any(
+            value.dtype in QUANTIZED and value.dtype.itemsize == 1 for value in (*node.operands, *node.outputs)
+        )
+        if is_dequantizer(node) or (is_packed and not has_trait(node, _LOCAL)):
+            yield node, Reason("quantizer", "a quantized op keeps its float32 scales")
+        if is_dequantizer(node):
             yield from (
                 (reader, Reason("quantizer", "it reads a quantizer")) for reader in flow.readers.get(node.output, ())
             )
-        if node.op == "QuantizeLinear" and (maker := flow.makers.get(flow.source(node.operands[0]))):
+        if is_quantizer(node) and (maker := flow.makers.get(flow.source(node.operands[0]))):
             yield maker, Reason("quantizer", "it feeds a quantizer")
 
 

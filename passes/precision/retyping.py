@@ -50,6 +50,7 @@ def narrow_twin(node: Node, dtype: DType) -> Node:
     attrs = dict(node.attrs)
     if node.op in OPS and OPS[node.op].decomposition:
         attrs = dict(completed_attributes(OPS[node.op], inputs, attrs))
+        attrs[DECOMPOSITION] = replace(attrs[DECOMPOSITION], marks=node.attrs[DECOMPOSITION].marks)
     elif node.decomposition:
         attrs[DECOMPOSITION] = _throughout(node.decomposition, dtype)
     else:
