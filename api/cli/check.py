@@ -5,14 +5,18 @@ from typing import Annotated
 import typer
 
 from npulab.cli import options
+from npulab.cli.dumps import CsvOption, DumpOption, judge_dump
 from npulab.cli.terminal import working
+from npulab.support.errors import InputError
 from npulab.support.guard import claim, claim_folder
 from npulab.support.text import printable
 
 
 def command(
     before: Annotated[str, typer.Argument(metavar="BEFORE", help="The original model.")],
-    after: Annotated[str, typer.Argument(metavar="AFTER", help="The rewritten model.")],
+    after: Annotated[str | None, typer.Argument(metavar="[AFTER]", help="The rewritten model.")] = None,
+    dump: DumpOption = None,
+    csv: CsvOption = None,
     shape: options.ShapeOption = None,
     inputs: options.InputsOption = None,
     ranges: options.RangeOption = None,
@@ -26,12 +30,21 @@ def command(
     seed: options.SeedOption = 0,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Test whether two models compute the same. No tolerance is needed."""
+    """Test whether two models compute the same, or a device computed one. No tolerance is needed."""
     import warnings
 
     from npulab.files import load
     from npulab.ir.formats.npz import load_arrays
 
+    if dump is not None:
+        others = {"a second model": after, "--shape": shape, "--range": ranges, "--size": size, "--exact": exact}
+        finer = {"--special-values": special_values, "--budget": budget, "--seed": seed}
+        saved = {"--counterexample": counterexample, "--reduce": reduce}
+        judge_dump(before, dump, inputs, csv, as_json, {**others, **finer, **saved})
+    if after is None:
+        raise InputError("give a second model to compare with, or --dump")
+    if csv is not None:
+        raise InputError("--csv goes with --dump; for the layers of two models, use npulab diff")
     shapes, limits = options.parse_shapes(shape), options.parse_ranges(ranges)
     sizes = options.parse_sizes(size)
     claim(counterexample)

@@ -1,5 +1,8 @@
 """`npulab run`: a model's outputs on given or random inputs."""
 
+from collections import deque
+from difflib import get_close_matches
+from itertools import starmap
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,7 +14,7 @@ from npulab.support.guard import claim
 from npulab.support.text import text_table
 
 if TYPE_CHECKING:
-    from npulab.ir import Array
+    from npulab.ir import Array, Graph
 
 _SHOWN = 6
 
@@ -25,6 +28,10 @@ def command(
     mode: Annotated[str, typer.Option(metavar="step|jit|memory", help="How to run it.")] = "step",
     wide: Annotated[bool, typer.Option("--wide", help="Compute every float in float64.")] = False,
     output: Annotated[str | None, typer.Option("--output", "-o", metavar="FILE.npz", help="Save the outputs.")] = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Give this inner value too, and the inputs; repeatable.")
+    ] = None,
+    keep_all: Annotated[bool, typer.Option("--keep-all", help="Give every value: with -o, a full dump.")] = False,
     seed: SeedOption = 0,
     as_json: JsonOption = False,
 ) -> None:
@@ -36,26 +43,48 @@ def command(
     claim(output)
     graph, shapes = load(model), parse_shapes(shape)
     bind_symbols(graph, shapes)
+    kept = _kept(graph, keep or [], keep_all)
+    if kept and mode != "step":
+        raise InputError("only step mode can keep inner values")
     if inputs is not None and shapes:
         raise InputError("give --inputs or --shape, not both: the arrays have their own shapes")
     feeds = None if inputs is None else load_arrays(inputs)
     fixed = None if feeds is not None else input_shapes(graph, shapes)
 
     from npulab.equiv.checker import ordinary_inputs
+    from npulab.equiv.layers.recompute import dump_of
     from npulab.interp import run
 
+    summaries = {}
+
+    def summarized(name: str, array: "Array") -> tuple[str, "Array"]:
+        summaries[name] = _summary(array)
+        return name, array
+
     with working("running"):
-        results = run(graph, ordinary_inputs(graph, fixed, seed) if feeds is None else feeds, mode, wide=wide)
-    if output:
-        save_arrays(results, output)
-    summaries = {name: _summary(array) for name, array in results.items()}
+        feeds = ordinary_inputs(graph, fixed, seed) if feeds is None else feeds
+        results = dump_of(graph, feeds, kept, wide) if kept else run(graph, feeds, mode, wide=wide).items()
+        tensors = starmap(summarized, results)
+        save_arrays(tensors, output) if output else deque(tensors, maxlen=0)
     if as_json:
         return print_json(summaries)
     rows = [
         (name, f"{s['dtype']}{s['shape']}", _spell(s["min"]), _spell(s["max"]), " ".join(map(_spell, s["first"])))
         for name, s in summaries.items()
     ]
-    print(text_table(("output", "type", "min", "max", "first elements"), rows, "llrrl"))
+    print(text_table(("value" if kept else "output", "type", "min", "max", "first elements"), rows, "llrrl"))
+
+
+def _kept(graph: "Graph", names: list[str], everything: bool) -> set[str]:
+    """A node's name stands for its results."""
+    results = {node.name: [value.name for value in node.outputs] for node in graph.nodes}
+    results |= {name: [name] for name in graph.values}
+    for name in names:
+        if name not in results:
+            hint = "".join(f"; did you mean {near!r}?" for near in get_close_matches(name, results, 1))
+            raise InputError(f"the graph has no value or node named {name!r}{hint}")
+    kept = {result for name in names for result in results[name]}
+    return kept.union(graph.producers) if everything else kept
 
 
 def _summary(array: "Array") -> dict[str, Any]:

@@ -1,0 +1,147 @@
+"""Dumps as files, and the commands that write and judge them."""
+
+import json
+import sys
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from dumps import from_onnxruntime, narrowed
+from onnx_oracle import parse
+from safetensors.numpy import save_file
+
+import npulab
+from npulab.cli import main
+
+MODEL = parse(
+    18,
+    """g (float[n,m] x, float[n,m] z) => (float[n,m] y) {
+    ["/block.0/Sub"] "/block.0/Sub_output_0" = Sub(x, z)
+    ["/block.0/Mul"] "onnx::Tanh_7" = Mul("/block.0/Sub_output_0", z)
+    ["Tanh 2"] y = Tanh("onnx::Tanh_7") }""",
+)
+GRAPH = npulab.load(MODEL)
+FEEDS = dict(zip("xz", np.random.default_rng(0).standard_normal((2, 5, 8), np.float32)))
+TENSORS = from_onnxruntime(MODEL, FEEDS)
+X, Z, SUB, MUL, Y = TENSORS.values()
+TIME = 1682148256368588
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(MODEL, "m.onnx")
+    np.savez("in.npz", **FEEDS)
+
+    def call(line):
+        monkeypatch.setattr(sys, "argv", ["npulab", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return (stop.value.code, *capsys.readouterr())
+
+    return call
+
+
+def folder(path, tensors):
+    for name, array in tensors.items():
+        (file := path / name.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
+        array.tofile(file) if name.endswith(".bin") else np.save(f"{file}.npy", array)
+    return path
+
+
+WRITERS = {
+    "d.npz": lambda path, tensors: np.savez_compressed(path, **tensors),
+    "d.safetensors": lambda path, tensors: save_file(tensors, path),
+    "nested": folder,
+    "flat": lambda path, tensors: folder(path, {k.replace("/", "_").replace(":", "_"): v for k, v in tensors.items()}),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", ml_dtypes.bfloat16])
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_gives_what_the_arrays_give(name, dtype, tmp_path):
+    tensors = narrowed(TENSORS | {"y": Y * 1.2}, dtype)
+    WRITERS[name](tmp_path / name, tensors)
+    verdict = npulab.check_dump(GRAPH, tmp_path / name)
+    assert verdict.layers == npulab.check_dump(GRAPH, tensors).layers and not verdict.unmatched
+    assert [row.verdict for row in verdict.layers] == ["ok", "ok", "different"]
+
+
+def test_byte_order_memory_order_and_stray_files_change_nothing(tmp_path):
+    folder(tmp_path, {name: np.asfortranarray(array.astype(">f4")) for name, array in TENSORS.items()})
+    (tmp_path / "._y.npy").write_text("junk")
+    (tmp_path / "notes.txt").touch()
+    verdict = npulab.check_dump(GRAPH, tmp_path)
+    assert verdict.layers == npulab.check_dump(GRAPH, TENSORS).layers and verdict.unmatched == ("notes.txt",)
+
+
+def test_huaweis_names_for_a_reference(tmp_path):
+    files = {f"input__block_0_Sub.{index}.{TIME}": array for index, array in enumerate((X, Z))}
+    files |= {f"_block_0_Sub.0.{TIME}": SUB, f"input_Tanh_2.0.{TIME}": MUL, f"Tanh_2.0.{TIME}": Y}
+    files |= {f"Tanh_2.0.{TIME + 1}": -Y, f"Tanh_2.1.{TIME}": Y}
+    verdict = npulab.check_dump(GRAPH, folder(tmp_path, files))
+    assert verdict and len(verdict.layers) == 3 and verdict.unmatched == (f"Tanh_2.1.{TIME}",)
+    assert f"Tanh_2.0.{TIME + 1}" in verdict.notes[0]
+
+
+def test_huaweis_names_for_a_device_with_a_fused_kernel_and_raw_inputs(tmp_path):
+    results = {f"Mul._block_0_Sub_block_0_Mul.3.1.{TIME}.output.0": MUL, f"Tanh.Tanh_2.4.1.{TIME}": Y}
+    folder(tmp_path, {"input/input_0.bin": X, "input/input_1.bin": Z} | narrowed(results))
+    verdict = npulab.check_dump(GRAPH, tmp_path)
+    assert verdict and [row.node for row in verdict.layers] == ["/block.0/Mul", "Tanh 2"]
+    folder(tmp_path, {"input/input_1.bin": Z[1:]})
+    with pytest.raises(npulab.InputError, match=r"input_1.bin has 128 bytes, which is no float32\[5, 8\]"):
+        npulab.check_dump(GRAPH, tmp_path)
+
+
+def test_a_file_name_that_fits_two_values_matches_neither():
+    graph = npulab.load(parse(18, 'g (float[5,8] x) => (float[5,8] "a.b") { "a/b" = Neg(x) "a.b" = Abs("a/b") }'))
+    verdict = npulab.check_dump(graph, {"x": X, "a_b": -X})
+    assert verdict.status == "inconclusive" and verdict.unmatched == ("a_b",)
+
+
+@pytest.mark.parametrize("name", ["d.npz", "d.safetensors", "nested"])
+def test_a_file_that_was_cut_short_is_refused_by_name(name, cli, tmp_path):
+    WRITERS[name](path := tmp_path / name, TENSORS)
+    file = path / "y.npy" if path.is_dir() else path
+    file.write_bytes(file.read_bytes()[:-30])
+    status, out, err = cli(f"check m.onnx --dump {name}")
+    assert (status, out) == (2, "") and f"{file.name} is not" in err
+
+
+def test_run_writes_a_dump_that_onnxruntime_and_check_agree_with(cli):
+    assert cli("run m.onnx -i in.npz --keep-all -o all.npz")[0] == 0
+    with np.load("all.npz") as saved:
+        assert list(saved) == list(TENSORS) and all(np.allclose(saved[name], TENSORS[name]) for name in saved)
+    assert cli("check m.onnx --dump all.npz")[0] == 0
+    status, out, _ = cli("run m.onnx --shape x=2x3 --keep /block.0/Mul --wide -o some.npz --json")
+    assert status == 0 and list(json.loads(out)) == list(np.load("some.npz")) == ["x", "z", "onnx::Tanh_7", "y"]
+    assert cli("check m.onnx --dump some.npz")[0] == 0
+
+
+def test_the_command_gives_the_verdict_in_its_status_json_and_csv(cli, tmp_path):
+    np.savez("d.npz", y=Y * 1.001)
+    assert cli("check m.onnx --dump d.npz")[0] == 3
+    status, out, _ = cli("check m.onnx --dump d.npz --inputs in.npz --json --csv t.csv")
+    assert status == 1 and json.loads(out)["location"]["node"] == "Tanh 2"
+    assert ",different," in (tmp_path / "t.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("check m.onnx", "give a second model"),
+        ("check m.onnx m.onnx --dump in.npz", "cannot go with a second model"),
+        ("check m.onnx --dump in.npz --exact", "cannot go with --exact"),
+        ("check m.onnx m.onnx --csv t.csv", "--csv goes with --dump"),
+        ("check m.onnx --dump gone", "cannot read gone"),
+        ("check m.onnx --dump m.onnx", "is no dump"),
+        ("check m.onnx --dump in.npz --csv in.npz", "would overwrite"),
+        ("run m.onnx -i in.npz --keep onnx::Tanh_8", "did you mean 'onnx::Tanh_7'"),
+        ("run m.onnx -i in.npz --keep-all --mode jit", "only step mode"),
+    ],
+)
+def test_a_bad_call_is_refused(cli, line, cause):
+    status, _, err = cli(line)
+    assert status == 2 and cause in err
