@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -21,6 +23,9 @@ if TYPE_CHECKING:
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# How often this process has itself defined each name. A worker that imports a definition counts as its sender did.
+_EDITIONS: Counter[str] = Counter()
+
 
 def define_op(name: str) -> Callable[[Callable[..., Any]], Op]:
     """Define an op, such as "my.npu.Gated", by a function `(b, *operands, **attributes)` that builds its body.
@@ -33,46 +38,62 @@ def define_op(name: str) -> Callable[[Callable[..., Any]], Op]:
     return partial(Op, name)
 
 
+@dataclass(frozen=True)
+class _Definition:
+    """What an op means now. A worker gets a copy, which takes effect there as it is unpickled."""
+
+    name: str
+    body: Callable[..., Any]
+    edition: int
+    kernel: Callable[..., Any] | None = None
+    cost: Callable[[Node, Chip], float] | None = None
+
+    def take_effect(self) -> _Definition:
+        earlier: _Definition | None = SENT_ALONG.get(self.name)
+        define_decomposed(self.name, self.body)
+        SENT_ALONG[self.name] = self
+        if self.kernel or (earlier and earlier.kernel):
+            from npulab.interp.jit.decomposed import OWN_KERNELS
+
+            OWN_KERNELS.pop(self.name, None)
+            OWN_KERNELS.update({self.name: self.kernel} if self.kernel else {})
+        if self.cost:
+            from npulab.hw_model.workloads.decomposed import use_own_cost
+
+            use_own_cost(self.name, self.cost)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (self.name, self.body, self.edition, self.kernel, self.cost)
+
+
+def _received(*fields: Any) -> _Definition:
+    return _Definition(*fields).take_effect()
+
+
 class Op:
     """What `define_op` gives. `op(b, x, ...)` is `b.op(op.name, x, ...)`."""
 
-    def __init__(
-        self,
-        name: str,
-        body: Callable[..., Any],
-        kernel: Callable[..., Any] | None = None,
-        cost: Callable[[Node, Chip], float] | None = None,
-    ) -> None:
-        define_decomposed(name, body)
-        earlier: Op | None = SENT_ALONG.get(name)
-        self.name, self._body, self.__doc__ = name, body, body.__doc__
-        self._kernel: Callable[..., Any] | None = None
-        self._cost: Callable[[Node, Chip], float] | None = earlier._cost if earlier else None
-        self._was_sent = False
-        SENT_ALONG[name] = self
-        if kernel or (earlier and earlier._kernel):  # one that was written for the earlier body goes with it
-            self._use_kernel(kernel)
-        if cost:
-            self.cost(cost)
+    def __init__(self, name: str, body: Callable[..., Any]) -> None:
+        earlier: _Definition | None = SENT_ALONG.get(name)
+        self.name, self._edition, self.__doc__ = name, _EDITIONS[name], body.__doc__
+        # A kernel was written for the earlier body, and goes with it.
+        _Definition(name, body, self._edition, cost=earlier.cost if earlier else None).take_effect()
+        _EDITIONS[name] += 1
 
     def __call__(self, builder: Emitter, /, *operands: Any, **attributes: Any) -> Any:
         if not isinstance(builder, Emitter):
             raise InputError(f"{self.name} adds a node, so it takes a builder first; npulab.run runs a graph")
-        if not self._has_body_of(SENT_ALONG[self.name]):
-            raise InputError(f"{self.name} has been defined again since; use what that definition gave")
-        return builder.op(self.name, *operands, **attributes)
+        return builder.op(self._definition().name, *operands, **attributes)
 
     def kernel(self, function: Function) -> Function:
         """Give jit mode and `to_jax` a JAX function `(*operands, **attributes)` to run in place of the body."""
-        self._use_kernel(function)
+        replace(self._definition(), kernel=function).take_effect()
         return function
 
     def cost(self, rule: Function) -> Function:
         """Price the op by `rule(node, chip)`, in microseconds with its launch. The node's shapes are all fixed."""
-        from npulab.hw_model.workloads.decomposed import use_own_cost
-
-        use_own_cost(self.name, rule)
-        self._cost = rule
+        replace(SENT_ALONG[self.name], cost=rule).take_effect()
         return rule
 
     def check_kernel(self, *examples: Any, **attributes: Any) -> Verdict:
@@ -84,7 +105,7 @@ class Op:
         from npulab.frontends.jax import from_jax
         from npulab.interp import running
 
-        if (kernel := self._kernel) is None:
+        if (kernel := self._definition().kernel) is None:
             raise InputError(f"{self.name} has no kernel; give it one with @op.kernel")
         examples = tuple(each if each is None or hasattr(each, "dtype") else np.float32(each) for each in examples)
         b, names = GraphBuilder(self.name), OPS[self.name].operands
@@ -100,21 +121,14 @@ class Op:
             traced = name_outputs(traced, [value.name for value in node.outputs])
         return check(reference, traced)
 
-    def _use_kernel(self, function: Callable[..., Any] | None) -> None:
-        from npulab.interp.jit.decomposed import OWN_KERNELS
+    def _definition(self) -> _Definition:
+        current: _Definition = SENT_ALONG[self.name]
+        if current.edition != self._edition:
+            raise InputError(f"{self.name} has been defined again since; use what that definition gave")
+        return current
 
-        self._kernel = function
-        OWN_KERNELS.pop(self.name, None)
-        OWN_KERNELS.update({self.name: function} if function else {})
-
-    def _has_body_of(self, other: Op) -> bool:
-        """A worker gets a copy of the body, and may share the sender's process or import the original too."""
-        if self._was_sent or other._was_sent:
-            return getattr(self._body, "__code__", None) == getattr(other._body, "__code__", None)
-        return self._body is other._body
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Op, (self.name, self._body, self._kernel, self._cost), {"_was_sent": True}
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_sent_with": SENT_ALONG[self.name]}
 
     def __repr__(self) -> str:
         return f"<op {self.name}({', '.join(OPS[self.name].operands)})>"

@@ -297,3 +297,17 @@ def test_numbers_types_and_odd_attributes(tmp_path):
     for name in ("m.onnx", "m.npug"):
         npulab.save(graph_of(lambda b, x, z: narrowed(b, x, 2, to=np.float16)), tmp_path / name)
         np.testing.assert_array_equal(npulab.run(npulab.load(tmp_path / name), FEEDS)["y"], np.float16(2 * X))
+
+
+def test_a_copy_of_an_earlier_handle_does_not_bring_its_body_back():
+    two, three = define_scaled(2.0), define_scaled(3.0)
+    with pytest.raises(npulab.InputError, match="defined again"):
+        graph_of(cloudpickle.loads(cloudpickle.dumps(two)))
+    np.testing.assert_allclose(npulab.run(graph_of(three), FEEDS)["y"], X * Z * 3, 1e-5)
+
+
+def test_a_rule_that_is_given_after_a_copy_came_back_reaches_the_workers():
+    late = npulab.define_op("test.npu.Late")(lambda b, x, z: b.op("Add", x, z))
+    cloudpickle.loads(cloudpickle.dumps(late))
+    late.cost(lambda node, chip: 7.0)
+    assert [row["latency_us"] for row in sweep(graph_of(late), [{"x": (48, 24)}], executor=1)] == [7]
