@@ -35,7 +35,9 @@ def _result(node: Draft, op: str, *inputs: Value, **attrs: int) -> Value:
 def _split(node: Draft) -> Tensors:
     x, axis, sizes = node.x, node.attrs.get("axis", 0), node.input(1)
     whole = None if x.shape is None else x.shape[normal_axis(axis, len(x.shape))]
-    keeps_axis = sizes or node.attrs.get("keepdims", 1)
+    # ONNX ignores keepdims beside a size. onnxruntime heeds it beside a scalar 1, which is how PyTorch exports unbind.
+    is_one_by_one = not sizes or (sizes.rank == 0 and known_numbers(sizes) == (1,))
+    keeps_axis = node.attrs.get("keepdims", 1) or not is_one_by_one
     if sizes and sizes.rank == 1 and sizes.type.is_static:
         count = sizes.type.size
     elif isinstance(whole, int) and (step := known_numbers(sizes) if sizes else (1,)):
