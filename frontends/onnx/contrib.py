@@ -14,7 +14,7 @@ from npulab.ir.build.builder import completed_attributes
 from npulab.ir.contrib.defining import RESULTS, ContribDecomposer
 from npulab.ir.core.graph import DECOMPOSITION
 from npulab.ir.core.marks import CONTRIB, ONNX
-from npulab.support.errors import UnsupportedError
+from npulab.support.errors import ShapeError, UnsupportedError
 
 # Their schemas let any attribute pass, and onnxruntime's own tools have written "epsion" into such nodes.
 IGNORE_OTHER_ATTRIBUTES = ("LayerNormalization", "SimplifiedLayerNormalization")
@@ -54,7 +54,10 @@ def read_node(op: str, draft: Draft, given: Mapping[str, Any], attributes: Mappi
     inputs = list(draft.inputs)
     while inputs and inputs[-1] is None:
         inputs.pop()
-    attrs = dict(completed_attributes(OPS[op], inputs, attrs))
+    try:
+        attrs = dict(completed_attributes(OPS[op], inputs, attrs))
+    except ShapeError as error:  # which may name a node of the body, and the file has no such node
+        raise ShapeError(f"{op} node {draft.name!r}: {error}") from None
     ignored = [each.SerializeToString() for name, each in attributes.items() if name not in known]
     note = {"stated": sorted(given.keys() & known), "ignored": ignored, "inputs": len(draft.inputs)}
     attrs[DECOMPOSITION] = replace(attrs[DECOMPOSITION], marks={**attrs[DECOMPOSITION].marks, ONNX: note})

@@ -21,7 +21,9 @@ from npulab.hw_model.workloads.vector import unknown
 from npulab.ir import OPS, Graph, Node, Trait, Value
 from npulab.ir.analysis.order import without_dead_nodes
 from npulab.ir.build.inlining import inlined
+from npulab.ir.core.dtypes import BFLOAT16, BITS, FLOAT16, FLOAT32, REALS
 from npulab.ir.core.graph import DECOMPOSITION
+from npulab.ir.ops.quantize import QUANTIZED
 from npulab.support.errors import InputError
 
 Part = tuple[Node, Launch]
@@ -32,7 +34,10 @@ def decomposed(node: Node) -> list[Launch]:
     assert node.decomposition is not None
     body, _ = settle(without_dead_nodes(inlined(node.decomposition)), [value.type for value in node.operands])
     outer = dict(zip((value.name for value in body.inputs), node.operands))
-    known = known_values(body, [name for name, value in outer.items() if value.is_constant])
+    body = _with_what_the_cube_absorbs(body)
+    # Quantized weights stay packed in memory, which is their purpose, so no compiler works on them beforehand.
+    packed = {name for name, v in outer.items() if v.dtype in QUANTIZED and BITS[v.dtype] <= 8 and (v.rank or 0) > 1}
+    known = known_values(body, [name for name, value in outer.items() if value.is_constant and name not in packed])
     working = [each for each in body.nodes if not is_view(each) and not {v.name for v in each.outputs} <= known]
     parts = [(each, launch) for each in working if any(v.type.size for v in each.outputs) for launch in describe(each)]
     if not (stages := list(_stages(body, parts))):
@@ -67,6 +72,44 @@ def use_own_cost(op: str, rule: Callable[[Node, Chip], float]) -> None:
         return [replace(launch, caveat="it is priced by its own rule", cost=partial(cost, node, launch))]
 
     DESCRIBERS.of(op)(described)
+
+
+def _with_what_the_cube_absorbs(body: Graph) -> Graph:
+    """The cube transposes as it loads, sums narrow floats in float32, and scales and rounds as it stores.
+
+    So those steps around a MatMul are dropped. The result is for pricing, not for running.
+    """
+    nodes = {node.name: node for node in body.nodes}
+    for product in (node for node in body.nodes if node.op == "MatMul"):
+        operands = [_as_loaded(body, value, through_casts=True) for value in product.operands]
+        if operands[0].dtype != operands[1].dtype:
+            operands = [_as_loaded(body, value, through_casts=False) for value in product.operands]
+        result = product.output
+        while result not in body.outputs and len(readers := body.consumers[result.name]) == 1:
+            step = readers[0]
+            scales = step.op == "Mul" and any(value.is_constant and value.type.size == 1 for value in step.operands)
+            if not (scales or step.op in ("Cast", "Identity")) or not {result.dtype, step.output.dtype} <= REALS:
+                break
+            result = nodes.pop(step.name).output
+        nodes[product.name] = replace(product, inputs=tuple(operands), outputs=(result,))
+    return without_dead_nodes(replace(body, nodes=tuple(nodes.values())))
+
+
+def _as_loaded(body: Graph, operand: Value, through_casts: bool) -> Value:
+    """The tensor that a factor is read from, in the factor's shape."""
+    source = operand
+    while (maker := body.producers.get(source.name)) and maker.op in ("Cast", "Identity", "Transpose"):
+        x = maker.operands[0]
+        if maker.op != "Transpose":
+            widens = x.dtype in (FLOAT16, BFLOAT16) and source.dtype == FLOAT32
+            is_absorbed = x.dtype == source.dtype or (through_casts and widens)
+        else:  # the elements that lie side by side must stay within a matrix
+            last = len(x.type.static_shape) - 1
+            is_absorbed = last in (maker.attrs["perm"] or range(last, -1, -1))[-2:]
+        if not is_absorbed:
+            break
+        source = x
+    return operand if source is operand else replace(source, type=replace(operand.type, dtype=source.dtype))
 
 
 def _stored(body: Graph, value: Value) -> Value:

@@ -39,7 +39,8 @@ def test_it_runs_and_is_saved_without_them(nodes, result, opset):
 
 def test_a_loop_may_walk_one():
     nodes = """s = SplitToSequence<axis = 1>(x) t = Identity(s) count = SequenceLength(t)
-    y = Loop(count, "") <body = b (int64 i, bool on) => (bool go, float[n, 1] r) { go = Identity(on) r = SequenceAt(t, i) }>"""
+    y = Loop(count, "") <body = b (int64 i, bool on) => (bool go, float[n, 1] r) {
+      go = Identity(on) r = SequenceAt(t, i) }>"""
     round_trip(model(nodes, "float[6, n, 1]", opset=16), {"x": np.arange(12, dtype="f").reshape(2, 6)})
 
 
