@@ -4,24 +4,41 @@ from __future__ import annotations
 
 from npulab.ir.build.builder import Emitter
 from npulab.ir.contrib.defining import contrib, picked, refuse
-from npulab.ir.contrib.heads import LOWEST, merge_heads, scores_of, split_heads
-from npulab.ir.contrib.parts import cast, counting, fixed_size, listed, part, plus, size
+from npulab.ir.contrib.heads import LOWEST, merge_heads, over_slots, scores_of, split_heads
+from npulab.ir.contrib.parts import cast, counting, fixed_size, listed, part, plus, size, wide
 from npulab.ir.contrib.rotary import pairs_in, rotated
 from npulab.ir.core.definition import Ints
-from npulab.ir.core.dtypes import INT64
+from npulab.ir.core.dtypes import INT64, DType, as_dtype
 from npulab.ir.core.graph import Value
-from npulab.ir.ops.rules import require
+from npulab.ir.ops.rules import require, require_choice
 
 
-def _appended(b: Emitter, past: Value | None, new: Value, cached: Value, capacity: Value) -> Value:
-    """Each text's cached tokens, then its new ones, then zeros. `cached` is (batch, 1, 1, 1)."""
+INT8 = as_dtype("int8")
+
+
+def _appended(b: Emitter, past: Value | None, new: Value, cached: Value, added: Value, capacity: Value) -> Value:
+    """Each text's `cached` tokens, then `added` new ones, then zeros. Both counts broadcast as (batch, 1, 1, 1)."""
     slots = b.op("Unsqueeze", counting(b, capacity), [1])
     offsets = b.op("Sub", slots, cached)
-    is_used = b.op("Less", offsets, size(b, new, 2))
+    is_used = b.op("Less", offsets, added)
     rows = b.op("Where", b.op("Less", offsets, 0), slots, plus(b, offsets, past and size(b, past, 2)))
     rows = b.op("Expand", b.op("Where", is_used, rows, 0), listed(b, 1, size(b, new, 1), 1, 1))
     tokens = b.op("GatherND", b.op("Concat", past, new, axis=2) if past else new, rows, batch_dims=2)
-    return b.add("Where", [is_used, tokens, 0.0]).output
+    return b.add("Where", [is_used, tokens, b.constant(0, tokens.dtype)]).output
+
+
+def _per_channel(b: Emitter, step: Value, heads: Value) -> Value:
+    """One step for all, or one for each feature of each head."""
+    return step if step.type.size == 1 else b.add("Reshape", [step, listed(b, size(b, heads, 1), 1, -1)]).output
+
+
+def _in_steps(b: Emitter, x: Value, step: Value) -> Value:
+    steps = b.op("Round", b.op("Div", wide(b, x), _per_channel(b, step, x)))
+    return cast(b, b.op("Clip", steps, -128.0, 127.0), INT8)
+
+
+def _real(b: Emitter, steps: Value, step: Value, dtype: DType) -> Value:
+    return cast(b, b.op("Mul", cast(b, steps, step.dtype), _per_channel(b, step, steps)), dtype)
 
 
 def _regrouped(b: Emitter, x: Value, heads: int, rows: Value) -> Value:
@@ -78,8 +95,10 @@ def group_query_attention(
 ) -> list[Value]:
     """`seqlens_k` has the place of each text's last token. A call that brings all tokens is a prompt, with no past."""
     is_quantized = k_scale or v_scale or {k_quant_type, v_quant_type} != {"NONE"}
-    refuse(q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight, query_seqlens=query_seqlens, qk_output=qk_output)
-    refuse(sliding_window_cache=sliding_window_cache, **{"a quantized cache": is_quantized})
+    refuse(q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight, sliding_window_cache=sliding_window_cache)
+    refuse(**{"a quantized cache that is not int8": is_quantized and not (past_key and past_key.dtype == INT8)})
+    require(not is_quantized or (k_scale and v_scale), "a quantized cache needs k_scale and v_scale")
+    require_choice("qk_output", qk_output, (0, 1, 2))
     require(bool(key) == bool(value) and bool(past_key) == bool(past_value), "keys and values go together")
     require(kv_num_heads > 0 and num_heads % kv_num_heads == 0, "num_heads must be a multiple of kv_num_heads")
     require(causal or local_window_size < 0, "a window needs causal=1")
@@ -97,7 +116,9 @@ def group_query_attention(
 
     count, total = size(b, query, 2), b.op("Reshape", cast(b, total_sequence_length, INT64), [1])
     ends = b.op("Add", b.op("Reshape", cast(b, seqlens_k, INT64), [-1, 1]), 1)
-    cached = b.op("Where", b.op("Equal", count, total), 0, b.op("Sub", ends, count))
+    added = b.op("Reshape", cast(b, query_seqlens, INT64), [-1, 1]) if query_seqlens else b.op("Unsqueeze", count, [1])
+    is_prompt = b.constant(False) if query_seqlens else b.op("Equal", count, total)
+    cached = b.op("Where", is_prompt, 0, b.op("Sub", ends, added))
     places = b.op("Add", cached, counting(b, count))
     if do_rotary:
         require(cos_cache and sin_cache, "do_rotary needs cos_cache and sin_cache")
@@ -105,12 +126,16 @@ def group_query_attention(
         turns = places
         if position_ids:
             from_first = b.op("Add", part(b, b.op("Reshape", position_ids, [-1]), 0, 0, 1), places)
-            turns = b.op("Where", b.op("Equal", count, total), from_first, position_ids)
+            turns = b.op("Where", is_prompt, from_first, position_ids)
         tables = turns, cos_cache, sin_cache, pairs_in(cos_cache), rotary_interleaved
         query, key = rotated(b, query, *tables), rotated(b, key, *tables)
     capacity = b.op("Max", total, size(b, past_key, 2)) if past_key else total
-    cached, ends = b.op("Unsqueeze", cached, [2, 3]), b.op("Unsqueeze", ends, [2, 3])
-    key, value = _appended(b, past_key, key, cached, capacity), _appended(b, past_value, value, cached, capacity)
+    cached, added, ends = (b.op("Unsqueeze", each, [2, 3]) for each in (cached, added, ends))
+    present = [
+        _appended(b, past, _in_steps(b, new, step) if step else new, cached, added, capacity)
+        for past, new, step in ((past_key, key, k_scale), (past_value, value, v_scale))
+    ]
+    key, value = (_real(b, x, step, query.dtype) if step else x for x, step in zip(present, (k_scale, v_scale)))
 
     rows = b.op("Mul", count, num_heads // kv_num_heads)
     scores = _regrouped(b, scores_of(b, _regrouped(b, query, kv_num_heads, rows), key, scale), num_heads, count)
@@ -118,8 +143,7 @@ def group_query_attention(
         scores = b.op("Mul", b.op("Tanh", b.op("Div", scores, softcap)), softcap)
     slots = counting(b, capacity)
     if attention_bias:
-        columns = b.op("Min", slots, b.op("Sub", size(b, attention_bias, 3), 1))
-        scores = plus(b, scores, b.op("Gather", attention_bias, columns, axis=3))
+        scores = plus(b, scores, over_slots(b, attention_bias, slots))
     limits = b.op("Add", b.op("Unsqueeze", places, [1, 3]), 1)
     is_seen = b.op("Less", slots, b.op("Min", ends, limits) if causal else ends)
     if local_window_size >= 0:
@@ -134,4 +158,6 @@ def group_query_attention(
     if local_window_size >= 0:  # the window of a token that only pads may hold no key
         weights = b.op("Where", is_seen, weights, 0.0)
     y = b.op("MatMul", _regrouped(b, cast(b, weights, value.dtype), kv_num_heads, rows), value)
-    return picked(results, merge_heads(b, _regrouped(b, y, num_heads, count)), key, value, None)
+    shown = part(b, b.op("Where", is_seen, scores, 0.0) if qk_output == 1 else weights, 3, 0, total)
+    y = merge_heads(b, _regrouped(b, y, num_heads, count))
+    return picked(results, y, *present, cast(b, shown, y.dtype) if qk_output else None)

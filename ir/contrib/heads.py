@@ -61,22 +61,27 @@ def _padding(b: Emitter, mask: Value, scores: Value, masked: float) -> Value:
     return b.add("Where", [kept, b.constant(0, scores.dtype), masked]).output
 
 
-def _without_future(b: Emitter, added: Value, scores: Value, past: Value | None) -> Value:
-    """The first query comes straight after the past. The last sees every key, however many there are."""
+def _without_future(b: Emitter, added: Value, scores: Value, cached: Value | None) -> Value:
+    """The first query comes straight after the cached keys. The last sees every key, however many there are."""
     queries, keys = size(b, scores, 2), size(b, scores, 3)
     is_last = b.op("Equal", rows := counting(b, queries), b.op("Sub", queries, 1))
-    places = b.op("Unsqueeze", b.op("Where", is_last, keys, plus(b, rows, past and size(b, past, -2))), [1])
+    places = b.op("Unsqueeze", b.op("Where", is_last, keys, plus(b, rows, cached)), [1])
     return b.add("Where", [b.op("Greater", counting(b, keys), places), LOWEST, added]).output
 
 
 def masked_scores(
-    b: Emitter, scores: Value, mask: Value | None, bias: Value | None, past: Value | None, causal: int, masked: float
+    b: Emitter, scores: Value, mask: Value | None, bias: Value | None, cached: Value | None, causal: int, masked: float
 ) -> Value:
     """Padding lowers a score by `masked`, so that a text that is all padding still attends to its tokens."""
     added = mask and _padding(b, mask, scores, masked)
     if causal:
-        added = _without_future(b, added or b.constant(0, scores.dtype), scores, past)
+        added = _without_future(b, added or b.constant(0, scores.dtype), scores, cached)
     return plus(b, scores, plus(b, added, bias) if added else bias)
+
+
+def over_slots(b: Emitter, x: Value, slots: Value) -> Value:
+    """A mask or a bias has a column for each key. This repeats the last for those slots of a cache that hold none."""
+    return b.add("Gather", [x, b.op("Min", slots, b.op("Sub", size(b, x, -1), 1))], {"axis": -1}).output
 
 
 def weighted(b: Emitter, weights: Value, value: Value) -> Value:

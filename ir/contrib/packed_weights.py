@@ -7,10 +7,18 @@ import numpy as np
 from npulab.ir.build.builder import Emitter
 from npulab.ir.contrib.defining import contrib, rank_of, refuse
 from npulab.ir.contrib.parts import cast, fixed_size, listed, part, plus, size, wide
-from npulab.ir.core.dtypes import INT64, INTEGERS
+from npulab.ir.core.dtypes import INT32, INT64, INTEGERS
 from npulab.ir.core.graph import Value
 from npulab.ir.ops.quantize import UINT8
 from npulab.ir.ops.rules import normal_axis, require, require_choice
+
+# What each code of bitsandbytes stands for, by `quant_type`: FP4, and NF4, whose codes are a normal's quantiles.
+_FP4 = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
+_NF4 = (
+    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+)
+_CODEBOOKS = ((*_FP4, *-_FP4), _NF4)
 
 
 def _unpacked(b: Emitter, packed: Value, bits: int) -> Value:
@@ -62,6 +70,32 @@ def matmul_n_bits(
     centred = b.op("Sub", cast(b, steps, x.dtype), cast(b, zeros, x.dtype) if zeros else 2 ** (bits - 1))
     matrix = _first(b, b.op("Reshape", b.op("Mul", centred, factors), [N, -1]), K)
     return plus(b, b.op("MatMul", x, b.op("Transpose", matrix, perm=(1, 0))), bias)
+
+
+@contrib("MatMulBnb4")
+def matmul_bnb4(
+    b: Emitter,
+    x: Value,
+    weights: Value,
+    absmax: Value,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> Value:
+    """The blocks run on from one row of the (N, K) weights into the next. A byte's high bits come first."""
+    require(min(K, N, block_size) > 0, "K, N and block_size must be positive")
+    refuse(**{"transB=0": not transB})  # onnxruntime's CPU kernel then contradicts the schema
+    require_choice("quant_type", quant_type, (0, 1))
+    shifted = b.op("BitShift", b.op("Reshape", weights, [-1, 1]), np.uint8([4, 0]), direction="RIGHT")
+    codes = _first(b, b.op("Reshape", b.op("BitwiseAnd", shifted, 15), [-1]), N * K)
+    factors = b.op("Reshape", b.op("Expand", b.op("Reshape", absmax, [-1, 1]), [1, block_size]), [-1])
+    levels = b.op("Gather", b.constant(_CODEBOOKS[quant_type], x.dtype), cast(b, codes, INT32))
+    matrix = b.op("Reshape", b.op("Mul", levels, _first(b, factors, N * K)), [N, K])
+    return b.add("MatMul", [x, b.op("Transpose", matrix, perm=(1, 0))]).output
 
 
 @contrib("GatherBlockQuantized")

@@ -18,10 +18,17 @@ def pairs_in(table: Value) -> int:
     return count
 
 
+def _rows(b: Emitter, table: Value, places: Value, pairs: int) -> Value:
+    """onnxruntime takes a table to have rows of `pairs` entries, even one that is wider."""
+    if fixed_size(table, -1) != pairs:
+        starts = b.op("Unsqueeze", b.op("Mul", places, pairs), [-1])
+        table, places = b.op("Reshape", table, [-1]), b.op("Add", starts, list(range(pairs)))
+    return b.add("Gather", [table, places]).output
+
+
 def rotated(b: Emitter, x: Value, places: Value, cos: Value, sin: Value, pairs: int, interleaved: int) -> Value:
     """Heads with their first pairs of features turned. `places` is (batch or 1, token)."""
-    rows = (b.op("Unsqueeze", b.op("Gather", table, places), [1]) for table in (cos, sin))
-    cos, sin = (wide(b, row if fixed_size(row, -1) == pairs else part(b, row, 3, 0, pairs)) for row in rows)
+    cos, sin = (wide(b, b.op("Unsqueeze", _rows(b, table, places, pairs), [1])) for table in (cos, sin))
     is_whole = fixed_size(x, 3) == 2 * pairs
     front = wide(b, x if is_whole else part(b, x, 3, 0, 2 * pairs))
     if interleaved:

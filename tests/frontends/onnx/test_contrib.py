@@ -121,6 +121,7 @@ def test_a_user_may_define_one_anew(monkeypatch):
 
 X, PAST, LENGTHS = fed("b s 8"), fed("b 2 p 4"), (fed("b", "int32"), fed("", "int32"))
 PROJECTED, GROUPED = [X, weight("8 24"), weight("24")], {"num_heads": 2, "kv_num_heads": 2}
+BNB = {"K": 8, "N": 8, "block_size": 16, "quant_type": 1}
 BYTES = [fed("b 2 t t", "uint8"), np.float32(1), np.uint8(0), np.float32(1), np.uint8(0)]
 
 
@@ -132,6 +133,7 @@ BYTES = [fed("b 2 t t", "uint8"), np.float32(1), np.uint8(0), np.float32(1), np.
         ("Attention", [*PROJECTED, fed("b 1 t t", "int32")], {"num_heads": 2}, "a mask of rank 4"),
         ("MultiHeadAttention", [X, X, X, None, None, None, PAST, PAST], {"num_heads": 2}, "a past but no present"),
         ("GroupQueryAttention", [X, X, X, PAST, PAST, *LENGTHS], {**GROUPED, "k_quant_type": "PER_TENSOR"}, "a quant"),
+        ("MatMulBnb4", [X, weight("32", "uint8"), weight("4")], {**BNB, "transB": 0}, "transB=0"),
         ("GroupQueryAttention", [X, X, X, PAST, PAST, *LENGTHS], {**GROUPED, "sliding_window_cache": 1}, "sliding"),
         ("FusedGemm", [fed("b 8"), weight("8 8")], {"activation": "ScaledTanh"}, "the activation 'ScaledTanh'"),
         ("QLinearAveragePool", BYTES, {"kernel_shape": [2, 2], "ceil_mode": 1, "count_include_pad": 1}, "both ceil"),

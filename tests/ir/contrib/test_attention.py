@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from contrib_oracle import Fed, assert_as_onnxruntime, case, fed, model_of, weight
+from contrib_oracle import Fed, assert_as_onnxruntime, assert_close, case, fed, model_of, weight
 from onnx_oracle import session
 
 import npulab
@@ -66,7 +66,7 @@ MULTI_HEAD = [
     case(MHA, Q, K, V, BIAS, num_heads=2, unidirectional=1, outputs="ykv"),
     case(MHA, Q, *LONGER, BIAS, num_heads=2, unidirectional=1, outputs="ykv", label="cross"),
     case(MHA, fed("b 1 8"), *LONGER, num_heads=2, unidirectional=1, label="one query"),
-    case(MHA, Q, *HEADS, num_heads=2, label="heads"),
+    case(MHA, Q, *HEADS, num_heads=2, outputs="ykvq", label="heads"),
     case(MHA, Q, *HEADS, BIAS, masks(5)["keys"], num_heads=2, label="heads"),
     *(
         case(MHA, Q, *LONGER, BIAS, each, num_heads=2, mask_filter_value=-2.0, label=form)
@@ -79,17 +79,38 @@ MULTI_HEAD = [
     case(MHA, *(fed("b s 8", "float16") for _ in "qkv"), np.float16(BIAS), num_heads=2, outputs="ykv", label="half"),
 ]
 
+ONE, TWO, CACHED = [fed("b 1 8") for _ in "qkv"], [fed("b p 8") for _ in "qkv"], mask("1", [2])
+BUFFERS = [Fed(np.where(np.arange(5)[:, None] < 2, x.array, np.float32("nan")), x.shape) for x in HEADS]
+BEAMS, SEEN = mask("1 b t", [[[1, 0, 1, 1, 0], [1, 1, 0, 0, 1]]]), mask("b s", [[0, 1, 1], [1, 0, 1]])
+STEP, SHARED = "DecoderMaskedMultiHeadAttention", {"num_heads": 2, "past_present_share_buffer": 1, "outputs": "ykv"}
+IN_BUFFERS = [
+    case(MHA, *ONE, BIAS, None, None, *BUFFERS, CACHED, num_heads=2, outputs="ykvq"),
+    case(MHA, *TWO, None, None, None, *BUFFERS, CACHED, BEAMS, num_heads=2, unidirectional=1, outputs="ykv"),
+    case(MHA, *ONE, None, SEEN, fed("b 2 1 s"), *HEADS, CACHED, num_heads=2, outputs="ykv"),
+    case(MHA, *ONE, None, mask("b", [3, 1]), None, *HEADS, CACHED, num_heads=2, outputs="ykv", label="ends"),
+    case(MHA, *ONE, BIAS, None, None, *BUFFERS, CACHED, BEAMS, num_heads=2, outputs="ykv"),
+    case(MHA, *ONE, None, SEEN, fed("1 2 1 s"), *HEADS, CACHED, BEAMS, num_heads=2, outputs="ykv"),
+    case(STEP, *ONE, SEEN, fed("1 2 1 s"), *BUFFERS, CACHED, None, None, BIAS, scale=0.3, **SHARED),
+    case(STEP, *ONE, None, None, *BUFFERS, CACHED, mask("1", [2]), BEAMS, **SHARED),
+    case(STEP, *ONE, SEEN, fed("1 2 1 s"), *BUFFERS, CACHED, mask("1", [2]), BEAMS, BIAS, **SHARED),
+    case(STEP, ONE[0], *HEADS, masks(5)["keys"], *[None] * 6, BIAS, num_heads=2, output_qk=1, outputs="y--q"),
+]
+
 
 def grouped(*rest, last=(2, 2), total=3, tokens="b s", past=None, dtype="float32", packed=False, **attrs):
+    attrs = {"num_heads": 2, "kv_num_heads": 1, "outputs": "ykvq" if "qk_output" in attrs else "ykv"} | attrs
     new = [fed(f"{tokens} 64", dtype), None, None] if packed else [fed(f"{tokens} {n}", dtype) for n in (32, 16, 16)]
-    cache = [fed(f"{tokens[0]} 1 {past} 16", dtype) if past else None for _ in "kv"]
+    cache = [
+        fed(f"{tokens[0]} 1 {past} 16", "int8" if "k_quant_type" in attrs else dtype) if past else None for _ in "kv"
+    ]
     label = f"{tokens} past={past} last={last} {dtype}"
     operands = *new, *cache, mask(tokens[0], last), mask("", total), *rest
-    return case("GroupQueryAttention", *operands, num_heads=2, kv_num_heads=1, outputs="ykv", label=label, **attrs)
+    return case("GroupQueryAttention", *operands, label=label, **attrs)
 
 
 TABLES = weight("12 8"), weight("12 8")
 DECODING = {"tokens": "b 1", "past": "t", "last": (5, 3), "total": 6}
+STEPS = {"PER_TENSOR": np.float32([[0.02], [0.01]]), "PER_CHANNEL": 0.01 + np.abs(weight("2 1 1 1 16")) / 100}
 GROUPED = [
     grouped(),
     grouped(packed=True, scale=0.3, softcap=1.5),
@@ -110,6 +131,13 @@ GROUPED = [
     grouped(*TABLES, fed("b 1", "int64", [[7], [2]]), **DECODING, do_rotary=1),
     grouped(*TABLES, tokens="1 s", past="p", last=(4,), total=5, do_rotary=1),
     grouped(*map(np.float16, TABLES), **DECODING, do_rotary=1, dtype="float16"),
+    grouped(None, None, None, fed("b 1 s s"), past="t", last=(2, 1), qk_output=1, softcap=2.0),
+    grouped(**DECODING, qk_output=2, local_window_size=2),
+    *(
+        grouped(*[None] * 5, *steps, **call, k_quant_type=kind, v_quant_type=kind, kv_cache_bit_width=8)
+        for kind, steps in STEPS.items()
+        for call in ({"past": "t"}, DECODING)
+    ),
     case(
         "GroupQueryAttention",
         *(fed("b s 32"), fed("b s 16"), fed("b s 16"), None, None, mask("b", [2, 2]), mask("", 3)),
@@ -126,13 +154,23 @@ ROTARY = [
     case("RotaryEmbedding", fed("b 2 s 4"), PLACES, *HALF_TABLES, label="heads"),
     case("RotaryEmbedding", fed("b s 16"), PLACES, *HALF_TABLES, num_heads=2, rotary_embedding_dim=4),
     case("RotaryEmbedding", fed("b 2 s 8"), PLACES, *HALF_TABLES, num_heads=2, rotary_embedding_dim=4, interleaved=1),
+    case("RotaryEmbedding", X, PLACES, weight("12 4"), weight("12 4"), num_heads=1, rotary_embedding_dim=4),
     case("RotaryEmbedding", HALVES[0], PLACES, *map(np.float16, HALF_TABLES), label="half"),
 ]
 
 
-@pytest.mark.parametrize("subject", [*ATTENTION, *MULTI_HEAD, *GROUPED, *ROTARY])
+@pytest.mark.parametrize("subject", [*ATTENTION, *MULTI_HEAD, *IN_BUFFERS, *GROUPED, *ROTARY])
 def test_it_is_what_onnxruntime_computes(subject):
     assert_as_onnxruntime(*subject)
+
+
+@pytest.mark.parametrize("counts", [(2, 3), (1, 0)])
+def test_a_padded_chunk_agrees_in_the_rows_that_are_specified(counts):
+    chunk = grouped(*TABLES, *[None] * 7, mask("b", counts), past="8", last=(3, 2), total=8, do_rotary=1)
+    model, feeds = chunk.values[0]
+    ours, theirs = list(npulab.run(npulab.load(model), feeds).values()), session(model).run(None, feeds)
+    is_token = np.arange(3) < np.array(counts)[:, None]
+    assert_close([ours[0][is_token], *ours[1:]], [theirs[0][is_token], *theirs[1:]])
 
 
 def packed(*tensors):

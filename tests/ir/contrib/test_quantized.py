@@ -101,6 +101,10 @@ CASES = [
     n_bits(K=48, zeros="float32", g_idx=np.arange(48, dtype="i") % 3),
     n_bits(K=32, accuracy_level=1),
     n_bits(zeros="uint8", dtype="float16"),
+    *(
+        case("MatMulBnb4", fed("b s 7"), weight("18", "uint8"), scales("3"), K=7, N=5, block_size=16, quant_type=kind)
+        for kind in (0, 1)
+    ),
     case(GATHER, weight("7 24", "uint8"), ROWS, scales("7 3"), block_size=16),
     case(GATHER, weight("7 24", "uint8"), ROWS, scales("7 3"), weight("7 2", "uint8"), block_size=16),
     case(GATHER, weight("7 48", "uint8"), ROWS, scales("7 3"), weight("7 3", "uint8"), block_size=16, bits=8),
