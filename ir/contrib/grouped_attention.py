@@ -5,13 +5,12 @@ from __future__ import annotations
 from npulab.ir.build.builder import Emitter
 from npulab.ir.contrib.defining import contrib, picked, refuse
 from npulab.ir.contrib.heads import LOWEST, merge_heads, over_slots, scores_of, split_heads
-from npulab.ir.contrib.parts import cast, counting, fixed_size, listed, part, plus, size, wide
+from npulab.ir.contrib.parts import below, cast, counting, fixed_size, listed, part, plus, size, wide
 from npulab.ir.contrib.rotary import pairs_in, rotated
 from npulab.ir.core.definition import Ints
 from npulab.ir.core.dtypes import INT64, DType, as_dtype
 from npulab.ir.core.graph import Value
 from npulab.ir.ops.rules import require, require_choice
-
 
 INT8 = as_dtype("int8")
 
@@ -25,6 +24,20 @@ def _appended(b: Emitter, past: Value | None, new: Value, cached: Value, added: 
     rows = b.op("Expand", b.op("Where", is_used, rows, 0), listed(b, 1, size(b, new, 1), 1, 1))
     tokens = b.op("GatherND", b.op("Concat", past, new, axis=2) if past else new, rows, batch_dims=2)
     return b.add("Where", [is_used, tokens, b.constant(0, tokens.dtype)]).output
+
+
+def _zeros_if_sizes_fit(b: Emitter, query: Value, held: Value, total: Value) -> list[Value]:
+    """onnxruntime's rules on sizes. As sizes that must be 0, the checker can solve them."""
+    count = size(b, query, 2)
+    grown, earlier = b.op("Sub", b.op("Max", total, held), held), b.op("Sub", total, count)
+    chunked = b.op("Mul", b.op("Sub", size(b, query, 0), 1), b.op("Sub", count, 1))
+    rules = {
+        "total_sequence_length counts the new tokens": b.op("Sub", b.op("Max", total, count), total),
+        "the cache grows by the new tokens at most": b.op("Sub", b.op("Max", grown, count), count),
+        "the cache grows by all new tokens or none": b.op("Mul", grown, b.op("Sub", count, grown)),
+        "a chunk after a past has a batch of 1": b.op("Mul", chunked, earlier),
+    }
+    return [below(b, each, b.constant([1]), rule) for rule, each in rules.items()]
 
 
 def _per_channel(b: Emitter, step: Value, heads: Value) -> Value:
@@ -115,10 +128,15 @@ def group_query_attention(
     assert key and value
 
     count, total = size(b, query, 2), b.op("Reshape", cast(b, total_sequence_length, INT64), [1])
-    ends = b.op("Add", b.op("Reshape", cast(b, seqlens_k, INT64), [-1, 1]), 1)
+    last = below(b, b.op("Reshape", cast(b, seqlens_k, INT64), [-1, 1]), total, "seqlens_k is below the total")
+    ends = b.op("Add", last, 1)
     added = b.op("Reshape", cast(b, query_seqlens, INT64), [-1, 1]) if query_seqlens else b.op("Unsqueeze", count, [1])
     is_prompt = b.constant(False) if query_seqlens else b.op("Equal", count, total)
     cached = b.op("Where", is_prompt, 0, b.op("Sub", ends, added))
+    held = size(b, past_key, 2) if past_key else b.constant([0])
+    cached = below(b, cached, b.op("Add", held, 1), "the past holds all earlier tokens")
+    if not query_seqlens:
+        cached = plus(b, cached, *_zeros_if_sizes_fit(b, query, held, total))
     places = b.op("Add", cached, counting(b, count))
     if do_rotary:
         require(cos_cache and sin_cache, "do_rotary needs cos_cache and sin_cache")
@@ -129,7 +147,7 @@ def group_query_attention(
             turns = b.op("Where", is_prompt, from_first, position_ids)
         tables = turns, cos_cache, sin_cache, pairs_in(cos_cache), rotary_interleaved
         query, key = rotated(b, query, *tables), rotated(b, key, *tables)
-    capacity = b.op("Max", total, size(b, past_key, 2)) if past_key else total
+    capacity = b.op("Max", total, held) if past_key else total
     cached, added, ends = (b.op("Unsqueeze", each, [2, 3]) for each in (cached, added, ends))
     present = [
         _appended(b, past, _in_steps(b, new, step) if step else new, cached, added, capacity)

@@ -15,7 +15,7 @@ from npulab.ir.contrib.heads import (
     split_heads,
     weighted,
 )
-from npulab.ir.contrib.parts import cast, counting, fixed_size, listed, part, plus, size
+from npulab.ir.contrib.parts import below, cast, counting, fixed_size, listed, part, plus, size
 from npulab.ir.core.definition import Ints
 from npulab.ir.core.dtypes import INT64
 from npulab.ir.core.graph import Value
@@ -43,9 +43,10 @@ def _along_beams(b: Emitter, buffer: Value, indirection: Value, cached: Value) -
     slots, beams = counting(b, size(b, buffer, 2)), size(b, indirection, 1)
     own = b.op("Unsqueeze", counting(b, size(b, buffer, 0)), [1])
     sources = b.op("Flatten", over_slots(b, cast(b, indirection, INT64), slots), axis=2)
-    sources = b.op("Add", b.op("Sub", own, b.op("Mod", own, beams)), sources)
     is_followed = b.op("And", b.op("Less", slots, cached), b.op("Greater", beams, 1))
-    rows = b.op("Unsqueeze", b.op("Where", is_followed, sources, own), [1, 3])
+    own_beam = b.op("Mod", own, beams)
+    sources = below(b, b.op("Where", is_followed, sources, own_beam), beams, "cache_indirection names a beam")
+    rows = b.op("Unsqueeze", b.op("Add", b.op("Sub", own, own_beam), sources), [1, 3])
     return b.add("GatherElements", [buffer, b.op("Expand", rows, b.op("Shape", buffer))], {"axis": 0}).output
 
 
@@ -94,7 +95,8 @@ def multi_head_attention(
         y = weighted(b, b.op("Softmax", scores), value)
         return picked(results, y, key, value, cast(b, scores, y.dtype))
 
-    cached = b.op("Reshape", cast(b, past_sequence_length, INT64), [1])
+    starts = b.op("Add", b.op("Sub", size(b, past_key, 2), size(b, key, 2)), 1)
+    cached = below(b, b.op("Reshape", cast(b, past_sequence_length, INT64), [1]), starts, "the buffer has room")
     slots, total = counting(b, size(b, past_key, 2)), b.op("Add", cached, size(b, key, 2))
     present = key, value = _written(b, past_key, key, cached), _written(b, past_value, value, cached)
     if cache_indirection:  # which counts only where a call brings one token

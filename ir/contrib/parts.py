@@ -56,6 +56,12 @@ def counting(b: Emitter, length: Value) -> Value:
     return b.add("Range", [0, scalar(b, length), 1]).output
 
 
+def below(b: Emitter, x: Value, limit: Value, rule: str) -> Value:
+    """x, by way of a lookup that rejects it unless 0 <= x < limit. The error names the rule."""
+    places = b.op("Max", x, b.op("Mul", x, b.op("Neg", limit)))  # a lookup would count a negative place from the end
+    return b.add("Gather", [counting(b, limit), places], name=rule).output
+
+
 def part(b: Emitter, x: Value, axis: int, start: Any, end: Any) -> Value:
     bounds = ([each] if isinstance(each, int) else each for each in (start, end))
     return b.add("Slice", [x, *bounds, [axis]]).output

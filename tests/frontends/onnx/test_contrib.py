@@ -90,6 +90,20 @@ def test_a_pass_may_change_an_attribute_and_the_checker_finds_the_node():
     assert (location.node, location.op) == ("norm", "com.microsoft.SkipLayerNormalization")
 
 
+DECODER = """g (float[b, s, 32] q, float[b, s, 16] k, float[b, 1, p, 16] past, int64[b, t] mask) => (float[b, s, 32] y)
+<int64[1] axes = {1}, int64 one = {1}> {
+  ends = ReduceSum(mask, axes) l = Sub(ends, one) last = Cast<to = 6>(l)
+  sizes = Shape(mask) t = Gather(sizes, one) total = Cast<to = 6>(t)
+  y, keys, values = ms.GroupQueryAttention<num_heads = 2, kv_num_heads = 1>(q, k, k, past, past, last, total) }"""
+
+
+def test_a_counterexample_to_a_decoder_has_lengths_that_onnxruntime_accepts():
+    models = vendor(DECODER), vendor(DECODER.replace("= 1>", "= 1, local_window_size = 4>"))
+    feeds = dict(npulab.check(*map(npulab.load, models)).counterexample)
+    (before,), (after,) = (session(model).run(None, feeds) for model in models)
+    assert np.abs(before - after).max() > 0.01
+
+
 def test_a_builder_and_a_users_op_can_make_them():
     @npulab.define_op("test.contrib.Block")
     def block(b, x, gamma):

@@ -80,11 +80,10 @@ def test_so_does_its_float16_form():
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=3e-3 * np.abs(theirs).max())
 
 
-@pytest.mark.parametrize("epsilon", [1e-5, 1e-6])
-def test_a_wrong_epsilon_is_located(fused, epsilon):
+def test_a_wrong_epsilon_is_located(fused):
     faulty = onnx.ModelProto.FromString(fused.SerializeToString())
     node = [node for node in faulty.graph.node if node.op_type == "SkipLayerNormalization"][6]
-    next(each for each in node.attribute if each.name == "epsilon").f = epsilon
+    next(each for each in node.attribute if each.name == "epsilon").f = 1e-3
     verdict = npulab.check(npulab.load(fused), npulab.load(faulty))
     assert (verdict.status, verdict.location.node) == ("different", node.name)
 

@@ -173,6 +173,30 @@ def test_a_padded_chunk_agrees_in_the_rows_that_are_specified(counts):
     assert_close([ours[0][is_token], *ours[1:]], [theirs[0][is_token], *theirs[1:]])
 
 
+@pytest.mark.parametrize(
+    "subject, rule",
+    [
+        (grouped(last=(2, 3)).values[0], "seqlens_k is below the total"),
+        (grouped(last=(2, -1)).values[0], "seqlens_k is below the total"),
+        (grouped(last=(1, 1), total=2).values[0], "the past holds|counts the new tokens"),
+        (grouped(tokens="1 s", past="t", last=(1,), total=5).values[0], "the past holds all earlier tokens"),
+        (grouped(tokens="1 s", past="p", last=(4,), total=6).values[0], "grows by"),
+        (grouped(tokens="1 s", past="p", last=(3,), total=4).values[0], "all new tokens or none"),
+        (grouped(past="p", last=(4, 4), total=5).values[0], "has a batch of 1"),
+        (
+            case(MHA, *ONE, None, None, None, *HEADS, mask("1", [5]), num_heads=2, outputs="ykv").values[0],
+            "buffer has room",
+        ),
+    ],
+)
+def test_lengths_that_onnxruntime_rejects_are_rejected(subject, rule):
+    model, feeds = subject
+    with pytest.raises(Exception, match="INVALID_ARGUMENT"):
+        session(model).run(None, feeds)
+    with pytest.raises(npulab.ExecutionError, match=rule):
+        npulab.run(npulab.load(model), feeds)
+
+
 def packed(*tensors):
     return Fed(np.stack([x.array.reshape(2, 3, 2, 4) for x in tensors], 3), ["b", "s", 2, len(tensors), 4])
 
