@@ -90,7 +90,7 @@ def matmul_bnb4(
     require(min(K, N, block_size) > 0, "K, N and block_size must be positive")
     refuse(**{"transB=0": not transB})  # onnxruntime's CPU kernel then contradicts the schema
     require_choice("quant_type", quant_type, (0, 1))
-    shifted = b.op("BitShift", b.op("Reshape", weights, [-1, 1]), np.uint8([4, 0]), direction="RIGHT")
+    shifted = b.op("BitShift", b.op("Reshape", weights, [-1, 1]), np.array([4, 0], np.uint8), direction="RIGHT")
     codes = _first(b, b.op("Reshape", b.op("BitwiseAnd", shifted, 15), [-1]), N * K)
     factors = b.op("Reshape", b.op("Expand", b.op("Reshape", absmax, [-1, 1]), [1, block_size]), [-1])
     levels = b.op("Gather", b.constant(_CODEBOOKS[quant_type], x.dtype), cast(b, codes, INT32))

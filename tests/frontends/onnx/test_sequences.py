@@ -63,6 +63,13 @@ def test_sizes_that_are_fed_still_make_a_known_number_of_pieces():
             "position that is not",
         ),
         ("y = SplitToSequence<axis = 1>(x)", npulab.UnsupportedError, "a sequence that the graph's output takes"),
+        (
+            """e = SequenceEmpty()
+            s = Loop(four, "", e) <body = b (int64 i, bool on, seq(float) a) => (bool go, seq(float) c) {
+              go = Identity(on) c = SequenceInsert(a, x) }> y = ConcatFromSequence<axis = 0>(s)""",
+            npulab.UnsupportedError,
+            "sequence",
+        ),
         ("s = SplitToSequence<axis = 1>(x) y = local.Use(s)", npulab.UnsupportedError, "a sequence that Use node"),
         (
             "s = SplitToSequence<axis = 1>(x, four) y = SequenceAt(s, four)",

@@ -100,6 +100,13 @@ WITHOUT_A_CPU_KERNEL = [
     ("BiasSoftmax", [X, fed("b 1 8")], {"axis": 2, "is_inner_broadcast": 1}, "s = Add(x0, x1) y = Softmax(s)"),
     ("BiasSoftmax", [X, fed("1 s 8")], {"axis": 2, "is_inner_broadcast": 0}, "s = Add(x0, x1) y = Softmax(s)"),
     (
+        "QLinearReduceMean",
+        [fed("b s 8", "uint8"), np.float32(0.02), np.uint8(131), np.float32(0.037), np.uint8(123)],
+        {"axes": [1], "keepdims": 0},
+        """a = Constant<value_ints = [1]>() r = DequantizeLinear(x0, x1, x2)
+        m = ReduceMean<keepdims = 0>(r, a) y = QuantizeLinear(m, x3, x4)""",
+    ),
+    (
         "GemmFastGelu",
         [X, weight("8 8"), BIAS],
         {},
@@ -123,7 +130,7 @@ WITHOUT_A_CPU_KERNEL = [
 
 
 @pytest.mark.parametrize("op, operands, attrs, meaning", WITHOUT_A_CPU_KERNEL, ids=[x[0] for x in WITHOUT_A_CPU_KERNEL])
-def test_an_op_for_gpus_alone_is_what_onnxruntime_makes_of_its_standard_form(op, operands, attrs, meaning):
+def test_an_op_without_a_cpu_kernel_is_what_onnxruntime_makes_of_its_standard_form(op, operands, attrs, meaning):
     (model, feeds), (standard, _) = model_of(op, operands, attrs=attrs), model_of(op, operands, opset=21)
     del standard.graph.node[:]
     standard.graph.node.extend(parse(21, f"g () => (y) {{ {meaning} }}").graph.node)

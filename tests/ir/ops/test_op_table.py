@@ -1,9 +1,11 @@
 """The table in docs/ops.md is made from the op definitions. Run this file as a script to write it again."""
 
+import re
 from pathlib import Path
 
 import onnx
 
+from npulab.frontends.onnx import contrib
 from npulab.ir import OPS, Trait
 
 PAGE = Path(__file__).parents[3] / "docs" / "ops.md"
@@ -31,6 +33,11 @@ def table():
 
 def test_the_table_is_current():
     assert PAGE.read_text().partition(MARKER)[2] == table(), f"run: uv run python {__file__}"
+
+
+def test_the_page_names_each_of_onnxruntimes_ops():
+    section = PAGE.read_text().partition("## onnxruntime's own ops")[2].partition("\n## ")[0]
+    assert {op.rpartition(".")[2] for op in filter(contrib.defines, OPS)} <= set(re.findall(r"\w+", section))
 
 
 def test_operands_and_attributes_are_those_of_the_newest_onnx_schema():
