@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from npulab.ir import Node, Trait, Value, has_trait
@@ -25,7 +26,9 @@ class Reason(NamedTuple):
     text: str
 
 
-def required(flow: Dataflow, survey: Survey, masks: Masks, opsets: Opsets) -> dict[Node, Reason]:
+def required(flow: Dataflow, survey: Survey, beyond: Survey, masks: Masks, opsets: Opsets) -> dict[Node, Reason]:
+    """`survey` is of the samples, and `beyond` of the same with other tokens."""
+    on_other_tokens = chain(_huge_constants(flow, beyond, masks), _overflowing(flow, beyond))
     reasons: dict[Node, Reason] = {}
     for rule in (
         _quantized(flow),
@@ -34,6 +37,7 @@ def required(flow: Dataflow, survey: Survey, masks: Masks, opsets: Opsets) -> di
         _unsupported(flow, opsets),
         _huge_constants(flow, survey, masks),
         _overflowing(flow, survey),
+        ((node, Reason(cause, f"on other tokens {text}")) for node, (cause, text) in on_other_tokens),
         ((node, Reason("untested", "no sample ran it")) for node in flow.reads if node not in survey.ran),
     ):
         for node, reason in rule:

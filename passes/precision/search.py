@@ -29,6 +29,7 @@ from npulab.passes.precision.required import Reason, opset_advice, required
 from npulab.passes.precision.sensitivity import Errors, rounding_errors
 from npulab.passes.precision.survey import Survey
 from npulab.passes.precision.target import Target
+from npulab.passes.precision.tokens import with_other_tokens
 from npulab.support.errors import InputError, NpulabError
 
 # Cast takes bfloat16 from this opset on.
@@ -60,7 +61,9 @@ class Search:
             survey = Survey(flow, target.samples, {})
             masks = Masks(flow, survey.is_indicator)
             survey = Survey(flow, target.samples, masks.masked_from) if masks.all else survey
-        self.converter, self.required = Converter(flow, masks), required(flow, survey, masks, opsets)
+            others = with_other_tokens(graph, target.samples, target.settings.domains(target.original))
+            beyond = Survey(flow, others, masks.masked_from)
+        self.converter, self.required = Converter(flow, masks), required(flow, survey, beyond, masks, opsets)
         nodes = [node for node in flow.reads if node not in self.required]
         weights = [
             weight

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from npulab.ir.core.dtypes import FLOAT32
 from npulab.passes.precision.dataflow import Dataflow
 from npulab.passes.precision.retyping import narrowed_positions
 from npulab.passes.precision.tracing import Executed, trace
+from npulab.support.errors import ExecutionError
 
 
 class Survey:
@@ -28,7 +30,8 @@ class Survey:
         self.inner_peaks: dict[Node, float] = defaultdict(float)
         self._graded: set[Value] = set()
         for sample in samples:
-            trace(flow.graph, sample, self._visit)
+            with suppress(ExecutionError):  # it may reject other tokens; the samples themselves have run before
+                trace(flow.graph, sample, self._visit)
 
     def is_indicator(self, value: Value) -> bool:
         """Whether it held nothing but 0, 1 and -1."""

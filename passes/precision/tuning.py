@@ -21,3 +21,6 @@ PRICE_STEP = 1.2
 KEEPING_SHARE = 0.25
 # Sets of random inputs, where the user gives none.
 RANDOM_SAMPLES = 3
+# Other tokens on which the ranges are taken too, in at most so many runs of a sample's shape. That takes a few seconds.
+TOKENS = 1024
+TOKEN_RUNS = 32

@@ -89,6 +89,32 @@ def test_there_is_headroom_for_larger_inputs():
     assert "square" in causes(converted(source, {"x": x}, {"x": 2.5 * x}))
 
 
+def with_a_loud_token(token, row=1.0):
+    """The token's embedding alone has a first element, and that overflows on its way."""
+    table, loud = normal(5000, 32), normal(32, 32)
+    table[:, 0], table[token, 0], loud[0] = 0, 1, 4000
+    table[token] *= row
+    text = """(int64[b, n] ids) => (float[b, n, 32] y) {
+        e = Gather(E, ids) unit = LpNormalization(e) h = MatMul(unit, A) up = Mul(h, gain) n = LpNormalization(up)
+        y = MatMul(n, B)}"""
+    return model(text, E=table, A=loud, B=normal(32, 32), gain=np.float32(200))
+
+
+@pytest.mark.parametrize(("token", "row"), [(3, 1), (4999, 1), (2345, 0.3), (2345, 3)])
+def test_there_is_room_for_a_token_that_no_sample_has(token, row):
+    given, other = ({"ids": np.arange(1000, 1040).reshape(2, 20)}, {"ids": np.array([[7, token]])})
+    kept = converted(with_a_loud_token(token, row), given, other).precision.kept
+    assert {each.name: each.reason for each in kept}["make_up"].startswith("on other tokens its result reaches")
+
+
+def test_other_tokens_keep_to_their_range_and_to_what_the_model_accepts():
+    given = {"ids": np.arange(1000, 1040).reshape(2, 20)}
+    assert not converted(with_a_loud_token(3), given, ranges={"ids": (4, 4999)}).precision.kept
+    text = "(int64[n] ids) => (float[n, 8] y) {at = Add(ids, two) e = Gather(E, at) y = MatMul(e, A)}"
+    source = model(text, E=normal(40, 8), A=normal(8, 8), two=np.int64(2))
+    assert not converted(source, {"ids": np.arange(4)}).precision.kept
+
+
 def cancelling():
     """Of six layers, the third carries its signal on a large offset."""
     text = """(float[n, 32] x) => (float[n, 32] y) <float offset = {300}> {
