@@ -39,6 +39,7 @@ from .passes import Pass as Pass
 from .passes import PassError as PassError
 from .passes import PostcheckError as PostcheckError
 from .passes import PrecheckError as PrecheckError
+from .passes import PrecisionError as PrecisionError
 from .passes import Result as Result
 from .passes import RewritePass as RewritePass
 from .passes import Rewriter as Rewriter

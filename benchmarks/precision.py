@@ -71,7 +71,7 @@ def measure(path, repository):
     else:
         samples = crops((100, 150)), crops((370, 0), (350, 280))
     given, other = ({value.name: sample[value.name] for value in graph.inputs} for sample in samples)
-    shapes = {name: (8, 128) if repository else (8, 3, 224, 224) for name in given}
+    shapes = dict.fromkeys(given, (8, 128) if repository else (8, 3, 224, 224))
     source = to_onnx(graph)
     expected, size = in_onnxruntime(source, other), source.ByteSize()
 

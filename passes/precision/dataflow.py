@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -96,6 +97,14 @@ class Dataflow:
 
 def capture_count(holder: Node) -> int:
     return len(holder.inputs) - 1 if holder.op == "If" else int(holder.attrs["num_captures"])
+
+
+def with_bodies(graph: Graph) -> Iterator[Graph]:
+    """The graph and its branches and loop bodies. What is inside a fused op is the op's own affair."""
+    yield graph
+    for node in graph.nodes:
+        for body in node.subgraphs.values() if has_trait(node, Trait.CONTROL) else ():
+            yield from with_bodies(body)
 
 
 def is_product(node: Node) -> bool:

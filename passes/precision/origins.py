@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 
-from npulab.ir import Graph, Node, Trait, Value, has_trait
+from npulab.ir import Graph, Node, Value
 from npulab.ir.core.dtypes import FLOAT32
 from npulab.ir.core.graph import fingerprint
 from npulab.passes.graph.common_subexpressions import operand_identity
-from npulab.passes.precision.dataflow import Dataflow
+from npulab.passes.precision.dataflow import Dataflow, with_bodies
 
 
 class Origins:
@@ -19,11 +19,11 @@ class Origins:
 
     def __init__(self, original: Graph, flow: Dataflow) -> None:
         self._flow = flow
-        self._places = {node.name: (node, graph) for graph in _graphs(original) for node in graph.nodes}
-        self._surviving = {name for graph in _graphs(flow.graph) for name in graph.values}
+        self._places = {node.name: (node, graph) for graph in with_bodies(original) for node in graph.nodes}
+        self._surviving = {name for graph in with_bodies(flow.graph) for name in graph.values}
         # Each node, and those that compute the same: one of them may have been left for all.
         self._equals: dict[Node, list[Node]] = {}
-        for graph in _graphs(original):
+        for graph in with_bodies(original):
             self._find_equals(graph)
 
     def of(self, node: Node) -> tuple[str, ...]:
@@ -58,10 +58,3 @@ class Origins:
             equals = self._equals[node] = groups[node.op, operands, fingerprint(node.attrs)]
             equals.append(node)
             first |= {value.name: same for value, same in zip(node.outputs, equals[0].outputs)}
-
-
-def _graphs(graph: Graph) -> Iterator[Graph]:
-    yield graph
-    for node in graph.nodes:
-        for body in node.subgraphs.values() if has_trait(node, Trait.CONTROL) else ():
-            yield from _graphs(body)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -37,7 +38,8 @@ class Conversion:
     products: int
     narrow_products: int
     casts: int
-    # The cost model's estimates, at the given shapes or else at those of the largest sample.
+    # The cost model's estimates, at these shapes: the given ones, or else those of the largest sample.
+    shapes: Mapping[str, tuple[int, ...]]
     latency_before_us: float | None
     latency_us: float | None
     notes: tuple[str, ...] = ()
@@ -70,7 +72,8 @@ class Conversion:
             counts.insert(0, f"matmuls and convolutions in {self.dtype}: {self.narrow_products} of {self.products}")
         lines = [self.summary, "; ".join(counts)]
         if self.latency_us is not None and self.latency_before_us is not None:
-            lines.append(f"estimated latency: {self.latency_us:,.1f} us, from {self.latency_before_us:,.1f} us")
+            at = next((f" at {name}={'x'.join(map(str, shape))}" for name, shape in self.shapes.items() if shape), "")
+            lines.append(f"estimated latency{at}: {self.latency_us:,.1f} us, from {self.latency_before_us:,.1f} us")
         return [*lines, *self.notes]
 
     def _rows(self) -> list[tuple[str, str, str]]:

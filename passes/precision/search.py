@@ -13,14 +13,14 @@ import numpy as np
 
 from npulab.hw_model import Chip, estimate
 from npulab.interp import running
-from npulab.ir import Graph, Node, Shapes, input_shapes
+from npulab.ir import Graph, Node, input_shapes
 from npulab.ir.core.dtypes import BFLOAT16
 from npulab.ir.core.marks import ONNX
 from npulab.ir.formats.opset import Opsets
 from npulab.passes.precision import tuning
 from npulab.passes.precision.choice import Choice
 from npulab.passes.precision.conversion import Converter
-from npulab.passes.precision.dataflow import Dataflow, Site, is_product
+from npulab.passes.precision.dataflow import Dataflow, Site, is_product, with_bodies
 from npulab.passes.precision.masks import Masks
 from npulab.passes.precision.origins import Origins
 from npulab.passes.precision.prices import Prices
@@ -113,7 +113,10 @@ class Search:
         kept = (node for node in flow.reads if node not in chosen.narrow)
         rows = tuple(Kept(node.name, node.op, *self._reason(node, chosen), origins.of(node)) for node in kept)
         products = list(filter(is_product, flow.reads))
-        casts = [sum(node.op == "Cast" for node in graph.walk()) for graph in (flow.graph, chosen.graph)]
+        casts = [
+            sum(node.op == "Cast" for each in with_bodies(graph) for node in each.nodes)
+            for graph in (flow.graph, chosen.graph)
+        ]
         return Conversion(
             dtype=flow.dtype.name,
             error=chosen.error,
@@ -124,6 +127,7 @@ class Search:
             products=len(products),
             narrow_products=len(chosen.narrow.intersection(products)),
             casts=casts[1] - casts[0],
+            shapes=dict(self.shapes),
             latency_before_us=self._latency(flow.graph),
             latency_us=self._latency(chosen.graph),
             notes=tuple(self._notes(chosen, rows)),
@@ -176,7 +180,7 @@ def require_opset(target: Target, opsets: Opsets) -> None:
         raise InputError(f"ONNX has no bfloat16 in opset {opsets.last}; allow a later one, as with --opset 22")
 
 
-def _shapes_to_price(graph: Graph, target: Target) -> Shapes:
+def _shapes_to_price(graph: Graph, target: Target) -> dict[str, tuple[int, ...]]:
     try:
         return input_shapes(graph, target.settings.shapes)
     except InputError:

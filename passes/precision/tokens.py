@@ -12,25 +12,24 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from npulab.equiv.inputs.aims import find_aims
 from npulab.equiv.inputs.probes import Domain
-from npulab.equiv.numeric.pair import Pair
-from npulab.equiv.numeric.terms import Side, Terms
-from npulab.ir import Array, DType, Graph, Value
+from npulab.ir import Array, DType, Graph, Trait, Value, has_trait
 from npulab.ir.core.dtypes import FLOAT32, INTEGERS, info
+from npulab.passes.graph.matching import is_dequantizer
 from npulab.passes.precision import tuning
+from npulab.passes.precision.dataflow import capture_count
 
 
 def with_other_tokens(
     graph: Graph, samples: Sequence[Mapping[str, Array]], domains: Mapping[str, Domain]
 ) -> list[dict[str, Array]]:
-    """There are none where no input picks the rows of a table. Call it inside `running()`."""
-    orders = {
-        value.name: _oddest_first(table, value.dtype, domains.get(value.name, Domain()))
-        for value, table in _tables(graph)
-    }
-    sample = max(samples, key=lambda each: sum(each[name].size for name in orders if name in each))
-    orders = {name: rows for name, rows in orders.items() if rows.size and name in sample and sample[name].size}
+    """There are none where no input picks the rows of a table."""
+    lookups = _lookups(graph, {value.name: value for value in graph.inputs})
+    # Of several tables, the shortest bounds the tokens.
+    tables = dict(sorted(lookups, key=lambda each: -len(each[1])))
+    sample = max(samples, key=lambda each: sum(each[value.name].size for value in tables))
+    orders = {v.name: _oddest_first(table, v.dtype, domains.get(v.name, Domain())) for v, table in tables.items()}
+    orders = {name: rows for name, rows in orders.items() if rows.size and sample[name].size}
     runs = max((math.ceil(rows.size / sample[name].size) for name, rows in orders.items()), default=0)
 
     def tokens(name: str, run: int) -> Array:
@@ -40,16 +39,21 @@ def with_other_tokens(
     return [{**sample, **{name: tokens(name, run) for name in orders}} for run in range(min(runs, tuning.TOKEN_RUNS))]
 
 
-def _tables(graph: Graph) -> Iterator[tuple[Value, Array]]:
-    """Each integer input that picks rows, and the shortest table that it picks them from."""
-    side = Side(graph, Terms())
-    aims = find_aims(Pair(side.outputs, side.outputs))
-    for value in graph.inputs:
-        aim = aims.get(side.terms[value.name])
-        if aim and value.dtype in INTEGERS and not aim.shapes:
-            tables = [table.data for table, axis, _ in aim.indexes if axis == 0 and table.data is not None]
-            if tables := [table for table in tables if table.ndim == 2 and table.size]:
-                yield value, min(tables, key=len)
+def _lookups(graph: Graph, sources: dict[str, Value]) -> Iterator[tuple[Value, Array]]:
+    """Each integer input that picks rows, with its table. `sources` has the input or constant behind a value."""
+    for node in graph.nodes:
+        read = [sources.get(value.name, value if value.is_constant else None) for value in node.operands]
+        if node.op == "Gather" and node.attrs["axis"] == 0 and (table := read[0]) and (ids := read[1]):
+            is_embedding = table.data is not None and table.rank == 2 and table.data.size
+            if is_embedding and ids.dtype in INTEGERS and not ids.is_constant:
+                yield ids, np.asarray(table.data)
+        elif (node.op == "Cast" or has_trait(node, Trait.VIEW) or is_dequantizer(node)) and read[0]:
+            sources[node.output.name] = read[0]
+        elif node.decomposition or has_trait(node, Trait.CONTROL):
+            handed = read if node.decomposition else read[len(read) - capture_count(node) :]
+            for body in node.subgraphs.values():
+                pairs = zip(reversed(body.inputs), reversed(handed))
+                yield from _lookups(body, {inner.name: outer for inner, outer in pairs if outer})
 
 
 def _oddest_first(table: Array, dtype: DType, domain: Domain) -> Array:

@@ -38,6 +38,7 @@ def test_the_terminal_the_json_and_the_list_name_the_same_nodes(cli, tmp_path):
     call, names = (*save_example(), "--inputs", "in.npz"), ["norm/square", "norm/mean", "norm/root"]
     status, out, _ = cli(*call, "--report", "page.html")
     assert status == 0 and "norm/square      Mul         its result reaches" in out and "weak evidence" not in out
+    assert "estimated latency at x=4x16: " in out
     assert "norm/square" in (tmp_path / "page.html").read_text()
     assert (tmp_path / "keep.txt").read_bytes() == "".join(f"{name}\n" for name in names).encode()
     found = json.loads(cli(*call, "--json")[1])["precision"]

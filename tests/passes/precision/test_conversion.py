@@ -7,7 +7,6 @@ from rewriting import session
 
 import npulab
 from npulab.frontends.onnx import to_onnx
-from npulab.passes import PrecisionError
 
 RANDOM = np.random.default_rng(0)
 
@@ -89,28 +88,38 @@ def test_there_is_headroom_for_larger_inputs():
     assert "square" in causes(converted(source, {"x": x}, {"x": 2.5 * x}))
 
 
-def with_a_loud_token(token, row=1.0):
+LOOKUPS = {
+    "plain": "e = Gather(E, ids)",
+    "branch": """size = Size(ids) c = Cast<to = 9>(size) small = Cast<to = 6>(ids) e = If(c) <
+        then_branch = yes() => (float[b, n, 32] t) {t = Gather(E, small)},
+        else_branch = no() => (float[b, n, 32] f) {f = Gather(E, small)}>""",
+}
+
+
+def with_a_loud_token(token, row=1.0, lookup="plain"):
     """The token's embedding alone has a first element, and that overflows on its way."""
     table, loud = normal(5000, 32), normal(32, 32)
     table[:, 0], table[token, 0], loud[0] = 0, 1, 4000
     table[token] *= row
-    text = """(int64[b, n] ids) => (float[b, n, 32] y) {
-        e = Gather(E, ids) unit = LpNormalization(e) h = MatMul(unit, A) up = Mul(h, gain) n = LpNormalization(up)
-        y = MatMul(n, B)}"""
+    text = f"""(int64[b, n] ids) => (float[b, n, 32] y) {{{LOOKUPS[lookup]}
+        unit = LpNormalization(e) h = MatMul(unit, A) up = Mul(h, gain) n = LpNormalization(up) y = MatMul(n, B)}}"""
     return model(text, E=table, A=loud, B=normal(32, 32), gain=np.float32(200))
 
 
-@pytest.mark.parametrize(("token", "row"), [(3, 1), (4999, 1), (2345, 0.3), (2345, 3)])
-def test_there_is_room_for_a_token_that_no_sample_has(token, row):
+@pytest.mark.parametrize(
+    ("token", "row", "lookup"), [(3, 1, "branch"), (4999, 1, "plain"), (2345, 0.3, "plain"), (2345, 3, "plain")]
+)
+def test_there_is_room_for_a_token_that_no_sample_has(token, row, lookup):
     given, other = ({"ids": np.arange(1000, 1040).reshape(2, 20)}, {"ids": np.array([[7, token]])})
-    kept = converted(with_a_loud_token(token, row), given, other).precision.kept
+    kept = converted(with_a_loud_token(token, row, lookup), given, other).precision.kept
     assert {each.name: each.reason for each in kept}["make_up"].startswith("on other tokens its result reaches")
 
 
 def test_other_tokens_keep_to_their_range_and_to_what_the_model_accepts():
     given = {"ids": np.arange(1000, 1040).reshape(2, 20)}
     assert not converted(with_a_loud_token(3), given, ranges={"ids": (4, 4999)}).precision.kept
-    text = "(int64[n] ids) => (float[n, 8] y) {at = Add(ids, two) e = Gather(E, at) y = MatMul(e, A)}"
+    text = """(int64[n] ids) => (float[n, 8] y) {
+        own = Gather(E, ids) at = Add(ids, two) later = Gather(E, at) e = Add(own, later) y = MatMul(e, A)}"""
     source = model(text, E=normal(40, 8), A=normal(8, 8), two=np.int64(2))
     assert not converted(source, {"ids": np.arange(4)}).precision.kept
 
@@ -150,7 +159,7 @@ def test_the_dearer_of_two_equally_sensitive_products_is_narrowed():
 
 def test_an_error_that_cannot_be_met_names_one_that_can():
     source, feeds = cancelling(), {"x": normal(16, 32)}
-    with pytest.raises(PrecisionError, match=r"cannot meet an error of 1e-06: it reaches (\S+) with") as caught:
+    with pytest.raises(npulab.PrecisionError, match=r"cannot meet an error of 1e-06: it reaches (\S+) with") as caught:
         converted(source, feeds, max_error=1e-6)
     possible = float(str(caught.value).split("reaches ")[1].split()[0])
     assert converted(source, feeds, max_error=possible, within=possible * 1.01).precision.narrow_products
@@ -330,6 +339,21 @@ def test_a_fused_op_is_kept_or_narrowed_as_a_whole(scale, kept):
     assert distance(session(to_onnx(result.graph)).run(None, feeds)[0], session(source).run(None, feeds)[0]) < 2e-3
 
 
+def test_a_runtime_s_own_op_shows_its_table_and_the_casts_inside_it_are_not_counted():
+    text = """(int32[1, n] ids) => (float[1, n, 32] y) {
+        e, lengths = com.microsoft.EmbedLayerNormalization(ids, , E, P, , g, g)
+        h = MatMul(e, A) up = Mul(h, gain) unit = LpNormalization(up) y = MatMul(unit, A)}"""
+    table = np.tile(np.float32([1, -1]), (300, 16)) * normal(300, 1)
+    table[2], weights = np.eye(32)[0], normal(32, 32, scale=0.1)
+    weights[0] = 3
+    constants = {"E": table, "P": 0 * table, "A": weights, "g": np.ones(32, "float32"), "gain": np.float32(1000)}
+    source = model(text, **constants)
+    source.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    result = converted(source, {"ids": np.arange(100, 140, dtype="int32")[None]})
+    assert {each.name: each.reason for each in result.precision.kept}["make_up"].startswith("on other tokens")
+    assert result.precision.casts == [node.op for node in result.graph.nodes].count("Cast")
+
+
 def test_the_keep_list_names_all_that_a_fused_or_merged_node_stands_for(tmp_path):
     result = converted(rms_norm(), {"x": normal(8, 32, scale=5000)}, passes="default", opset=23)
     assert "RMSNormalization" in {each.op for each in result.precision.kept}
@@ -354,8 +378,9 @@ def test_labels_are_judged_by_the_share_that_changes():
 
 
 def test_it_is_lowered_afterwards_with_every_pass_checked():
-    graph, feeds = npulab.load("demo:cnn"), {"image": normal(1, 3, 32, 32)}
-    result = npulab.optimize(graph, to="device", shapes={"batch": 1}, precision="float16", inputs=feeds)
+    text = "(float[1, 4, 8, 8] x) => (float[1, 4, 6, 6] logits) {c = Conv(x, W) logits = Relu(c)}"
+    graph, feeds = npulab.load(model(text, W=normal(4, 4, 3, 3))), {"x": normal(1, 4, 8, 8)}
+    result = npulab.optimize(graph, to="device", precision="float16", inputs=feeds)
     assert {node.output.dtype.name for node in result.graph.nodes if node.op == "Conv"} == {"float16"}
     expected = session(to_onnx(graph)).run(None, feeds)[0]
     assert distance(npulab.run(result.graph, feeds, "memory")["logits"], expected) < 5e-3
