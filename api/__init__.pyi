@@ -6,6 +6,7 @@ from .equiv import AccuracyWarning as AccuracyWarning
 from .equiv import Verdict as Verdict
 from .equiv import check as check
 from .equiv import check_dump as check_dump
+from .equiv.diff import diff as diff
 from .files import load as load
 from .files import save as save
 from .frontends.jax import from_flax as from_flax

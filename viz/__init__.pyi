@@ -3,6 +3,7 @@ from .change import draw_change as draw_change
 from .drawing import draw as draw
 from .figure import Plot as Plot
 from .picture import Picture as Picture
+from .plot_depth import plot_errors as plot_errors
 from .plot_latency import plot_calibration as plot_calibration
 from .plot_latency import plot_roofline as plot_roofline
 from .plot_latency import plot_timeline as plot_timeline

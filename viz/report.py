@@ -1,4 +1,4 @@
-"""One offline page about a run of passes."""
+"""One offline page about a run of passes, a diff or a dump."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from npulab.equiv import Verdict
+from npulab.equiv.layers.dumps.verdict import DumpVerdict
+from npulab.equiv.layers.graphs.result import Diff
 from npulab.hw_model import Estimate, Table, cost_change
 from npulab.ir import Array, Graph
 from npulab.passes import PassError, Result, Step
@@ -17,6 +19,7 @@ from npulab.viz.change import draw_change
 from npulab.viz.drawing import draw
 from npulab.viz.figure import Plot
 from npulab.viz.page import fitted, page, section, suffix_of, text, wide
+from npulab.viz.plot_depth import plot_errors
 from npulab.viz.plot_latency import plot_roofline, plot_timeline
 from npulab.viz.plot_storage import plot_buffers, plot_memory
 
@@ -42,11 +45,17 @@ _COLUMNS: dict[str, Callable[[float], str]] = {
 }
 
 
-def save_report(outcome: Result | PassError, path: PathLike) -> None:
-    """Write what `optimize` gave, or the error that it raised, as one .html page that needs no network."""
-    if not isinstance(outcome, Result | PassError):
-        raise InputError(f"save_report takes what optimize gives or raises, not {type(outcome).__name__}")
+def save_report(outcome: Result | PassError | Diff | DumpVerdict, path: PathLike) -> None:
+    """Write what `optimize` gave or raised, or what `diff` or `check_dump` gave, as one offline .html page."""
+    if not isinstance(outcome, Result | PassError | Diff | DumpVerdict):
+        kind = type(outcome).__name__
+        raise InputError(f"save_report takes what optimize gives or raises, a diff, or a dump's verdict, not {kind}")
     suffix_of(path, ".html")
+    if isinstance(outcome, Diff | DumpVerdict):
+        title = "Errors by layer"
+        every_row = section("rows", f"<b>All {len(outcome.layers):,} rows</b>", wide(outcome.layers._repr_html_()))
+        parts = [f"<h1>{title}</h1>", _image(title, plot_errors(outcome)), wide(outcome._repr_html_()), every_row]
+        return write_text(path, page(title, parts))
     result, failure = (outcome.result, outcome) if isinstance(outcome, PassError) else (outcome, None)
     states = [_State(result.original, result.original_estimate), *(_State(s.graph, s.estimate) for s in result.steps)]
     title = f"Passes on {result.original.name}"
@@ -174,5 +183,9 @@ def _last(state: _State) -> Iterator[str]:
             "Buffers": plot_buffers,
         }
         for name, plot in plots.items():
-            content = base64.b64encode(plot(state.cost).encoded("svg", 150)).decode()
-            yield f'<p><img alt="{name}" src="data:image/svg+xml;base64,{content}"></p>'
+            yield _image(name, plot(state.cost))
+
+
+def _image(name: str, plot: Plot) -> str:
+    content = base64.b64encode(plot.encoded("svg", 150)).decode()
+    return f'<p><img alt="{name}" src="data:image/svg+xml;base64,{content}"></p>'

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import astuple, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,13 @@ class Distance:
         aa, bb, ab, ee = (float(np.einsum("i,i", x, y)) for x, y in ((a, a), (b, b), (a, b), (errors, errors)))
         return Distance(a.size, aa, bb, ab, ee, float(errors.sum()), float(errors.max(initial=0)), unlike)
 
+    @staticmethod
+    def of_labels(reference: Array, array: Array) -> Distance:
+        """Indices and flags are right or wrong, so `relative` is the share that is wrong."""
+        size = reference.size
+        share = np.count_nonzero(reference.reshape(-1) != array.reshape(-1)) / (size or 1)
+        return Distance(size, size, size, size * (1 - share), size * share**2, size * share, float(share > 0))
+
     def __add__(self, other: Distance) -> Distance:
         return replace(Distance(*_sums(self, other)), largest_error=max(self.largest_error, other.largest_error))
 
@@ -57,6 +64,14 @@ class Distance:
         return min(self.products / norms, 1.0) if norms else float(not self.error_squares)
 
 
+class Grid(NamedTuple):
+    """For each element, the least and the greatest number that a quantizer can give, and the step between two."""
+
+    low: Array
+    high: Array
+    step: Array
+
+
 @dataclass(frozen=True)
 class Fit:
     """A tensor's range, and how many of its elements its dtype failed. Those of several samples add up."""
@@ -69,8 +84,8 @@ class Fit:
     saturations: int = 0
 
     @staticmethod
-    def of(expected: Array, array: Array, dtype: DType, has_mask: bool = False) -> Fit:
-        """`expected` is what the elements should be, and `dtype` what they were rounded to."""
+    def of(expected: Array, array: Array, dtype: DType, has_mask: bool = False, grid: Grid | None = None) -> Fit:
+        """`expected` is what the elements should be, and `dtype` or a quantizer's `grid` what they were rounded to."""
         a, b = flat(expected), flat(array)
         counted = ~masked_in_both(a, b) if has_mask else np.ones(a.size, bool)
         finite = np.isfinite(b)
@@ -84,6 +99,9 @@ class Fit:
         overflows = np.isfinite(a) & ~finite
         underflows = (b == 0) & (size > 0) & (size < float(limits.tiny))
         saturations = (np.abs(b) == float(limits.max)) & (size > float(limits.max))
+        if grid is not None:
+            underflows = (b == 0) & (size > 0)
+            saturations = ((expected < grid.low - grid.step / 2) | (expected > grid.high + grid.step / 2)).reshape(-1)
         counts = (int(np.count_nonzero(each & counted)) for each in (overflows, underflows, saturations))
         return Fit(a.size, low, high, *counts)
 

@@ -41,10 +41,15 @@ class Layer:
     overflow: float | None = None
     underflow: float | None = None
     saturated: float | None = None
-    # Of a diff: what stands for this value in the reference.
+    # Of a diff: the place inside a fused op, a branch or a loop, and what stands for this value in the reference.
+    inner: str | None = None
     reference_value: str | None = None
     reference_node: str | None = None
     note: str = ""
+
+    @property
+    def label(self) -> str:
+        return "/".join(filter(None, (self.node, self.inner))) or self.value
 
     @property
     def passes_cosine_rule(self) -> bool | None:
@@ -91,7 +96,7 @@ def _spell_losses(row: Layer) -> str:
 
 # Each column's side, and how it spells a row.
 _COLUMNS: dict[str, tuple[str, Callable[[Layer], str]]] = {
-    "node": ("l", lambda row: row.node or row.value),
+    "node": ("l", lambda row: row.label),
     "op": ("l", lambda row: row.op),
     "dtype": ("l", lambda row: row.dtype),
     "verdict": ("l", lambda row: row.verdict or ""),
@@ -105,6 +110,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Layer], str]]] = {
     "overflow": ("r", lambda row: _spell_share(row.overflow)),
     "underflow": ("r", lambda row: _spell_share(row.underflow)),
     "saturated": ("r", lambda row: _spell_share(row.saturated)),
+    "reference": ("l", lambda row: row.reference_node or ""),
     "note": ("l", lambda row: row.note),
     "lost": ("r", _spell_losses),
 }

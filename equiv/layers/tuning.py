@@ -17,6 +17,39 @@ TERMS_OF_A_FUNCTION = 16
 SHORT_BITS = 4
 # So many distinct fractions do not all fit a narrower dtype by chance.
 TELLING_FRACTIONS = 16
+
+# Matching the values of two graphs
+
+# So many elements of each value find the few that are worth comparing whole.
+SKETCH, FINALISTS = 1024, 3
+# A gap is the angle between two tensors, plus this times the logarithm of their lengths' ratio. A wrong scale must
+# weigh less than a missing bias does, or the fault would move to the next node.
+SCALE_WEIGHT = 0.15
+# Gaps below this are float32's noise, and count as equal.
+LEAST_GAP = 1e-6
+# Values that the same op makes of the same operands match, unless another value is this much closer.
+TWIN_FAVOUR = 0.9
+# Other values must correlate so well, and at another depth so well, and that must be so unlikely by chance.
+WEAK_CORRELATION, STRONG_CORRELATION, CHANCE = 0.7, 0.99, 1e-6
+# Tensors too small to correlate match within this gap.
+SMALL_GAP = 2e-3
+# A gap of more than so many rounding units is not the layer's own rounding, so it may undo an earlier one.
+ROUNDINGS = 16
+# A rewrite that moves a factor or a bias undoes it within so many products.
+HORIZON = 3
+# Of the earlier gaps that are at least this share of the new one, the largest few are tried.
+SUSPECT_SHARE, MOST_SUSPECTS = 0.2, 3
+# Eight bits seldom cost a layer this much.
+LARGE_GAP = 0.08
+# An earlier match was false if, without it, the new gap shrinks to this share.
+UNDONE = 0.7
+# Loops are unrolled up to so many nodes; a longer one is one layer.
+MOST_UNROLLED = 4000
+# The reference's values beyond so many bytes wait in a temporary file.
+BYTES_IN_MEMORY = 2**30
+
+# Both
+
 # Softmax makes an exact 0 of anything below this, so one such mask is as good as another.
 MASKED = -1e3
 

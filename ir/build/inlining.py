@@ -18,7 +18,7 @@ def inlined(graph: Graph, wanted: Callable[[Node], bool] = lambda node: True) ->
     emitter = Emitter(graph.values, [node.name for node in graph.nodes])
     for node in graph.nodes:
         if node.decomposition and wanted(node):
-            _splice(node, inlined(with_typed_bodies(node).subgraphs["decomposition"], wanted), emitter)
+            splice(node, inlined(with_typed_bodies(node).subgraphs["decomposition"], wanted), emitter)
         elif has_trait(node, Trait.CONTROL):
             bodies = {name: inlined(body, wanted) for name, body in node.subgraphs.items()}
             emitter.append(node if bodies == node.subgraphs else replace(node, attrs={**node.attrs, **bodies}))
@@ -27,7 +27,7 @@ def inlined(graph: Graph, wanted: Callable[[Node], bool] = lambda node: True) ->
     return replace(graph, nodes=tuple(emitter.nodes))
 
 
-def _splice(holder: Node, body: Graph, emitter: Emitter) -> None:
+def splice(holder: Node, body: Graph, emitter: Emitter) -> None:
     """The results stay the holder's own values, and the last node takes its name, so nothing after it changes."""
 
     def renamed(value: Value) -> Value:

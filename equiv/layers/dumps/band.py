@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from npulab.equiv.layers import tuning
+from npulab.equiv.layers.dumps.rounding import unit_of
 from npulab.equiv.layers.masks import masked_in_both
 from npulab.equiv.layers.measures import are_same, flat
-from npulab.equiv.layers.rounding import unit_of
 from npulab.equiv.tuning import GROSS
 from npulab.ir import Array, DType
 from npulab.ir.core import dtypes

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from npulab.equiv.layers import tuning
-from npulab.equiv.layers.names import RAW_INPUT, match_names
+from npulab.equiv.layers.dumps.names import RAW_INPUT, match_names
 from npulab.ir import Array, DType, Graph, TensorType, Value, dims
 from npulab.ir.core import dtypes
 from npulab.support.errors import InputError

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from npulab.equiv.inputs.settings import Settings
-from npulab.equiv.layers.band import Judgement, against_noise
-from npulab.equiv.layers.device import Device
-from npulab.equiv.layers.dump_verdict import FAULTS, DumpVerdict
+from npulab.equiv.layers.dumps.band import Judgement, against_noise
+from npulab.equiv.layers.dumps.device import Device
+from npulab.equiv.layers.dumps.rounding import coarsest
+from npulab.equiv.layers.dumps.tensors import Dumped, is_reshaped
+from npulab.equiv.layers.dumps.verdict import FAULTS, DumpVerdict
 from npulab.equiv.layers.masks import mask_carriers
 from npulab.equiv.layers.measures import Distance, Fit, flat
-from npulab.equiv.layers.rounding import coarsest
 from npulab.equiv.layers.rows import Layer, Layers, counted, listed
-from npulab.equiv.layers.tensors import Dumped, is_reshaped
 from npulab.equiv.levels.holders import spelled_out
 from npulab.equiv.tuning import GROSS
 from npulab.equiv.verdict import Coverage, Difference, Location

@@ -1,14 +1,17 @@
-"""Dumps as files, and the commands that write and judge them."""
+"""Dumps as files, and the commands that write dumps, judge them and compare models layer by layer."""
 
+import copy
 import json
 import sys
 
 import ml_dtypes
 import numpy as np
 import onnx
+import pandas
 import pytest
 from dumps import from_onnxruntime, narrowed
 from onnx_oracle import parse
+from pictures import texts
 from safetensors.numpy import save_file
 
 import npulab
@@ -145,3 +148,37 @@ def test_the_command_gives_the_verdict_in_its_status_json_and_csv(cli, tmp_path)
 def test_a_bad_call_is_refused(cli, line, cause):
     status, _, err = cli(line)
     assert status == 2 and cause in err
+
+
+@pytest.fixture
+def other(cli):
+    """The model with a Sin for its Tanh, and the error of that."""
+    model = copy.deepcopy(MODEL)
+    model.graph.node[-1].op_type = "Sin"
+    onnx.save(model, "other.onnx")
+    return np.linalg.norm(np.sin(MUL) - Y) / np.linalg.norm(Y)
+
+
+def test_diff_gives_json_csv_a_plot_and_a_page(cli, other, tmp_path):
+    status, out, _ = cli("diff m.onnx other.onnx -i in.npz --json --csv rows.csv --plot e.svg --report e.html")
+    found = json.loads(out)
+    assert status == 0 and found["error"] == pytest.approx(other, rel=1e-5) and found["location"]["node"] == "Tanh 2"
+    assert list(pandas.read_csv("rows.csv").added) == pytest.approx([0, 0, other], rel=1e-5)
+    assert {"so far", "added by the layer", "Tanh 2"} <= set(texts((tmp_path / "e.svg").read_text()))
+    assert "All 3 rows" in (tmp_path / "e.html").read_text()
+
+
+def test_diff_fails_only_over_a_stated_error(cli, other):
+    statuses = [cli(f"diff m.onnx other.onnx -i in.npz --max-error {other * factor}")[0] for factor in (0.99, 1.01)]
+    assert statuses == [1, 0]
+
+
+def test_diff_says_that_its_inputs_are_random(cli, other):
+    status, out, _ = cli("diff m.onnx other.onnx --shape x=3x4 --all")
+    assert status == 0 and "inputs are random" in out and "/block.0/Mul" in out
+
+
+@pytest.mark.parametrize("rest", ["--plot e.txt", "--report e.png", "--max-error nan", "-i in.npz --shape x=3x4"])
+def test_diff_refuses_a_bad_call(cli, rest):
+    status, out, err = cli(f"diff m.onnx m.onnx {rest}")
+    assert (status, out, err.count("\n")) == (2, "", 1)

@@ -9,9 +9,9 @@ from contextlib import suppress
 import numpy as np
 
 from npulab.equiv.layers import tuning
+from npulab.equiv.layers.dumps.rounding import Perturbed, coarsest, is_plain
+from npulab.equiv.layers.dumps.tensors import Dumped
 from npulab.equiv.layers.recompute import Operands, Plan, Recomputation, wide_step
-from npulab.equiv.layers.rounding import Perturbed, coarsest, is_plain
-from npulab.equiv.layers.tensors import Dumped
 from npulab.interp.backend.implementation import IMPLEMENTATIONS
 from npulab.interp.step.nodes import widen
 from npulab.ir import Array, DType, Graph, Node, Trait, has_trait

@@ -1,0 +1,1 @@
+"""A graph against the tensors that a device dumped."""
