@@ -96,3 +96,9 @@ def test_the_tool_takes_every_mask_to_pad_on_the_right_and_onnxruntime_confirms_
     assert np.abs(before - after).max() > 0.1
     padded_right = feeds | {"attention_mask": -np.sort(-feeds["attention_mask"])}
     assert_agree(session(fused).run(None, padded_right), session(original).run(None, padded_right))
+
+
+def test_with_the_raw_mask_it_is_equivalent_on_masks_of_zeros_and_ones():
+    ranges = {"attention_mask": (0, 1), "input_ids": (0, 30521), "token_type_ids": (0, 1)}
+    original, fused = npulab.load(real_models.path("minilm")), npulab.load(by_the_transformers_tool(raw_mask=True))
+    assert npulab.check(original, fused, ranges=ranges).status == "equivalent"
