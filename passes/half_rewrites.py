@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from npulab.equiv import Verdict
 from npulab.equiv.checker import Checker
@@ -39,9 +39,13 @@ def vetted(
         if tried.sites.keys().isdisjoint(group):
             continue  # they build on a rewrite that was refused
         replaced = {name for names in tried.sites.values() for name in names}
-        verdict = checker.check(before, tried.graph, rules, end_to_end=True)
-        if not _clears(verdict):
-            verdict = checker.check(_without_inner_rounding(before, replaced), tried.graph, rules, end_to_end=True)
+        # This comes first, since the checker would search long for inputs that reach each overflow of the pieces.
+        verdict = checker.check(_without_inner_rounding(before, replaced), tried.graph, rules, end_to_end=True)
+        if _clears(verdict):
+            reason = f"against the replaced steps computed in float32, {verdict.reason}"
+            verdict = replace(verdict, reason=reason, error=checker.compare_ends(before, tried.graph).error)
+        else:
+            verdict = checker.check(before, tried.graph, rules, end_to_end=True)
         if _clears(verdict):
             accepted, last = set(tried.sites), verdict
         elif len(group) == 1:

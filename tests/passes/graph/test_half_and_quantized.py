@@ -75,6 +75,11 @@ def test_a_half_graph_gets_what_a_float32_one_gets(layer, dtype):
     assert error < {"float16": 2e-3, "bfloat16": 2e-2}[dtype] * np.abs(expected).max()
 
 
+def test_a_step_says_what_it_was_compared_with_and_how_far_it_moved():
+    (step,) = npulab.optimize(built(norm, "float16"), ["norms"]).steps
+    assert "steps computed in float32" in step.verdict.reason and step.verdict.error > 1e-4
+
+
 def test_a_fusion_that_cures_an_overflow_is_kept_and_says_so():
     b, weight = layers("float16")
     graph = b.build(y=norm(b, weight, b.op("MatMul", b.input("x", "float16", (4, 8)), weight(8, 8, spread=400))))
