@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from numbers import Real
 from typing import final
 
 from npulab.equiv import tuning
@@ -29,6 +30,7 @@ from npulab.interp import running
 from npulab.interp.step.nodes import require_runnable
 from npulab.ir import Array, Graph, Shapes, verify
 from npulab.ir.analysis.weights import require_weights
+from npulab.ir.core import dtypes
 from npulab.ir.loop_nest.nest import FUSED
 from npulab.support.errors import InputError
 
@@ -53,6 +55,7 @@ def check(
     sizes: SizeBounds | None = None,
     budget: float | None = None,
     exact: bool = False,
+    max_error: float | None = None,
     progress: Progress | None = None,
 ) -> Verdict:
     """Test whether two graphs compute the same. No tolerance is needed: the rounding noise is measured.
@@ -60,16 +63,31 @@ def check(
     `special_values` makes NaN, infinity and the sign of zero count. `shapes` sets the main size that is tried.
     `inputs` is a sample of your own, or a list of them, tried beside the generated ones. `ranges` holds generated
     inputs within (low, high), and `sizes` does that for symbols. After `budget` seconds the verdict is inconclusive.
-    `exact` allows no rounding. `progress` is called after each trial with a line that says how far the check is.
+    `exact` allows no rounding. `max_error` is the relative L2 error that the second graph may lose by rounding or
+    quantizing. `progress` is called after each trial with a line that says how far the check is.
     """
     settings = Settings(shapes, inputs, ranges, seed, budget, sizes)
+    if max_error is not None and (exact or not (isinstance(max_error, Real) and max_error > 0)):
+        raise InputError(f"max_error must be a positive number, and cannot go with exact; it is {max_error!r}")
+    if progress is not None and not callable(progress):
+        raise InputError(f"progress must be a function that takes a line of text, such as print, not {progress!r}")
     verify(before)
+    verify(after)
     settings.validate(before)
-    verdict = Checker(settings, progress).check(before, after, Rules(exact, special_values), end_to_end=True)
+    quantizes = max_error is not None and _count_quantized(after) > _count_quantized(before)
+    rules = Rules(exact, special_values, max_error, quantizes)
+    verdict = Checker(settings, progress).check(before, after, rules, end_to_end=True)
+    if verdict.status == "equivalent" and max_error is not None:
+        return replace(verdict, notes=(*verdict.notes, f"a relative L2 error of up to {max_error:g} was accepted"))
     if verdict.status == "equivalent" and verdict.accuracy_loss >= tuning.LARGE_ACCURACY_LOSS:
         message = f"the second graph is {verdict.accuracy_loss:,.0f} times less accurate than the first"
         warnings.warn(message, AccuracyWarning, stacklevel=2)
     return verdict
+
+
+def _count_quantized(graph: Graph) -> int:
+    values = {value for node in graph.walk() for value in node.operands}
+    return sum(value.dtype.itemsize <= 2 and value.dtype not in (*dtypes.REALS, dtypes.BOOL) for value in values)
 
 
 def ordinary_inputs(graph: Graph, shapes: Shapes | None, seed: int) -> dict[str, Array]:
@@ -119,7 +137,7 @@ class Checker:
             for hook in LEVEL_HOOKS:
                 verdict = hook(task, before, after, verdict)
             if verdict.status == "equivalent" and end_to_end and any(node.op == FUSED for node in after.nodes):
-                ends = self.compare_ends(before, after, deadline)
+                ends = self.compare_ends(before, after, deadline, rules.max_error)
                 return verdict if ends.status == "equivalent" else ends
             return verdict
 
@@ -128,13 +146,17 @@ class Checker:
         if not lines_up(before, after) or not same_opaque_nodes(before, after):
             return None
         task = self._task(before, after, rules, spelled_out)
-        found = first_fault(task, sample := task.pool.own[0])
-        return found and (found[0], sample.values(found[0].leaves))
+        if found := first_fault(task, sample := task.pool.own[0]):
+            return found[0], sample.values(found[0].leaves)
+        trial = task.on(task.whole, sample)
+        return (task.whole, sample.values(task.whole.leaves)) if trial and trial.outcome.ruin else None
 
-    def compare_ends(self, first: Graph, last: Graph, deadline: float = math.inf) -> Verdict:
+    def compare_ends(
+        self, first: Graph, last: Graph, deadline: float = math.inf, max_error: float | None = None
+    ) -> Verdict:
         """Treating matching values as one can hide a small error that later ops amplify; this run shares nothing."""
         with running():
-            return compare_ends(self._task(first, last, Rules()), deadline)
+            return compare_ends(self._task(first, last, Rules(max_error=max_error)), deadline)
 
     def _task(self, before: Graph, after: Graph, rules: Rules, spell: Spelling = _as_it_is) -> Task:
         sides = self._side(at_the_same_sizes(before, after), before, spell), self._side(after, before, spell)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from npulab.equiv import tuning
 from npulab.equiv.checker import AccuracyWarning, Checker, check
 from npulab.equiv.inputs.settings import Settings
 from npulab.equiv.numeric.band import VISIBLE
-from npulab.equiv.numeric.judge import Rules, judge
+from npulab.equiv.numeric.judge import Provenance, Rules, judge
 from npulab.equiv.numeric.pair import Pair, RejectedError
 from npulab.equiv.numeric.terms import Arrays, Side, Term, Terms, cone, evaluate
 from npulab.equiv.verdict import Verdict
@@ -38,7 +39,8 @@ def reduce_pair(before: Graph, after: Graph, verdict: Verdict) -> tuple[Graph, G
     """A smaller pair that still differs, with its own verdict. Where none is found, the pair as it was."""
     if verdict.status != "different" or verdict.counterexample is None or verdict.difference is None:
         raise InputError(f"only a pair that is different can be reduced; this one is {verdict.status}")
-    rules = Rules(verdict.difference.kind == "inexact", verdict.difference.kind == "special")
+    kind = verdict.difference.kind
+    rules = Rules(kind == "inexact", kind == "special", max_error=None if kind == "accuracy" else math.inf)
     with running():
         core = Checker(Settings(inputs=verdict.counterexample)).core(before, after, rules)
         if core is None:
@@ -64,9 +66,10 @@ def _as_pair(failing: Failing) -> tuple[Pair, dict[Term, Array]]:
 
 def _differs(failing: Failing, rules: Rules) -> bool:
     try:
-        finding = judge(*_as_pair(failing), rules).finding
+        outcome = judge(*_as_pair(failing), rules, Provenance(everyday=True))
     except (RejectedError, NpulabError):
         return False
+    finding = outcome.finding or outcome.ruin
     return finding is not None and finding.clarity >= VISIBLE
 
 

@@ -18,6 +18,12 @@ CLOSE = 16
 GROSS = 0.02
 # An error of this share of the result leaves no digit of it.
 RUINED = 0.25
+# A graph rounds far worse than another if it loses four more bits, on three inputs in a row. Luck all but never does.
+FAR_WORSE = 16.0
+# What persists when the inputs move by these shares is no accident of one rounding, or of a value at a dtype's edge.
+NEARBY = (0.03, -0.03)
+# Elements this many times larger than the others are a mask's, and set no scale for them.
+MASK_FACTOR = 256
 # From this factor on, a loss of accuracy is worth a warning, and a pass must declare it.
 LARGE_ACCURACY_LOSS = 100.0
 
@@ -58,6 +64,8 @@ LARGEST_VALUE = 1e5
 LARGEST_COUNT = 4096
 # No generated input is larger, whatever bound a size is chasing.
 MOST_ELEMENTS = 2**27
+# What lies just past a float's end is rounded back to it, so a size must pass that end by this share.
+PAST_AN_END = 1 / 16
 # A larger constant hints at no size, unless a size is measured against it.
 LARGEST_BOUND = 2**20
 # A longer constant is data, and no list of thresholds.
@@ -78,8 +86,9 @@ MOST_TURNS = 8
 PROBES_A_BRANCH = 14
 # Further draws for a region that rounds. With 8 results a draw, a wrong tie in 1 of 100 is then seen 9 times in 10.
 DRAWS = 32
-# Rounds that loops may take beyond what their operands' sizes and constant counts explain.
-SPARE_ROUNDS = 1000
+# Rounds that loops may take beyond what their operands' sizes and constant counts explain, and how few are left
+# of those once the first graph has run on and on for many inputs.
+SPARE_ROUNDS, FEWEST_SPARE_ROUNDS = 1000, 32
 # Rounds of a body that are kept as its inputs: enough to reach a fault behind a counter.
 KEPT_ROUNDS = 512
 
@@ -119,6 +128,8 @@ REDUCTIONS = 400
 # Memory
 
 # The first graph's values, kept from pass to pass, and what Python spends on each beside its elements.
-CACHE_BYTES, BYTES_AN_ENTRY = 384 * 2**20, 400
+CACHE_BYTES, BYTES_AN_ENTRY = 384 * 2**20, 600
+# The last runs of each branch or loop that are kept, and the most bytes of one. Perturbed runs often repeat them.
+KEPT_RUNS, BYTES_A_KEPT_RUN = 8, 2**18
 # A tensor that depends on no input, and grows by more bytes than this, is computed when it is needed.
 LARGEST_FOLD_GROWTH = 2**26

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -18,7 +19,7 @@ Status = Literal["equivalent", "different", "inconclusive"]
 
 @dataclass(frozen=True)
 class Difference:
-    """How one tensor differs. `kind` is value, inexact, overflow, special, signature, error or memory."""
+    """How one tensor differs. `kind` is value, inexact, accuracy, overflow, special, signature, error or memory."""
 
     kind: str
     detail: str = ""
@@ -137,13 +138,16 @@ class Verdict:
     def _rows(self) -> list[tuple[str, str]]:
         rows = []
         if self.location:
-            rows.append(("first at", str(self.location)))
+            is_rounding = self.difference and self.difference.kind == "accuracy"
+            rows.append(("adds most" if is_rounding else "first at", str(self.location)))
             if self.location.difference and str(self.location.difference) not in self.reason:
                 rows.append(("there", str(self.location.difference)))
         if self.input_kind:
             rows.append(("shown by", self.input_kind))
         if self.status == "equivalent" and self.error:
             rows.append(("error", f"at most {self.error:.1e} of the largest value, on ordinary inputs"))
+        elif self.difference and self.difference.index is None and 0 < self.error < math.inf:
+            rows.append(("error", f"{self.error:.1e} of the largest value"))
         rows += self.coverage.rows() if self.status != "different" else []
         if self.accuracy_loss >= LARGE_ACCURACY_LOSS:
             rows.append(("warning", f"the second graph is {self.accuracy_loss:,.0f} times less accurate"))

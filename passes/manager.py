@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
@@ -135,6 +136,8 @@ class _Run:
         # The steps that regrouped 16-bit arithmetic. Each was compared end to end, and may have cured an overflow.
         self._regrouped: set[int] = set()
         self._cured: list[str] = []
+        # Infinite once a pass that declares a loss of accuracy has changed the graph.
+        self._max_error: float | None = None
 
     def apply(self, each: Pass) -> None:
         began, before = time.perf_counter(), self.current.graph
@@ -181,7 +184,12 @@ class _Run:
     def _compare(self, each: Pass, before: Graph, after: Graph) -> Verdict | None:
         if self.checker is None or after is before:
             return self.checker and _UNCHANGED
-        verdict = self.checker.check(before, after, Rules(each.exact, self.special_values))
+        max_error = math.inf if each.loses_accuracy else None
+        self._max_error = self._max_error or max_error
+        verdict = self.checker.check(before, after, Rules(each.exact, self.special_values, max_error))
+        if verdict.status == "different" and verdict.difference and verdict.difference.kind == "accuracy":
+            reason = f"is far less accurate, and does not declare loses_accuracy: {_summary(verdict)}"
+            self._fail(EquivalenceError, each.name, reason, verdict, after)
         if verdict.status == "different":
             self._fail(EquivalenceError, each.name, f"changed the results: {_summary(verdict)}", verdict, after)
         if verdict.accuracy_loss >= LARGE_ACCURACY_LOSS and not each.loses_accuracy:
@@ -236,9 +244,10 @@ class _Run:
         if self.checker is None or not any(step.changed for _, step in steps):
             return self.checker and _UNCHANGED
         first = steps[0][1].before
-        verdict = self.checker.compare_ends(first, self.current.graph)
+        compare = partial(self.checker.compare_ends, max_error=self._max_error)
+        verdict = compare(first, self.current.graph)
         for number, step in steps if verdict.status == "different" else ():
-            if step.changed and (verdict := self.checker.compare_ends(first, step.graph)).status == "different":
+            if step.changed and (verdict := compare(first, step.graph)).status == "different":
                 if number in self._regrouped and step.verdict is not None:
                     self._cured.append(step.name)
                     first, verdict = step.graph, replace(step.verdict, proved=False)

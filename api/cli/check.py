@@ -23,6 +23,9 @@ def command(
     size: options.SizeOption = None,
     special_values: options.SpecialOption = False,
     exact: Annotated[bool, typer.Option("--exact", help="Allow no rounding differences.")] = False,
+    max_error: Annotated[
+        float | None, typer.Option(metavar="ERROR", help="Accept this relative L2 error from rounding or quantizing.")
+    ] = None,
     freeze_defaults: options.FreezeOption = False,
     budget: options.BudgetOption = None,
     counterexample: Annotated[str | None, typer.Option(metavar="FILE.npz", help="Save the failing inputs.")] = None,
@@ -69,6 +72,7 @@ def command(
             sizes=sizes,
             budget=budget,
             exact=exact,
+            max_error=max_error,
             progress=show,
         )
     options.print_json(verdict.to_dict()) if as_json else print(verdict)

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from npulab.equiv import tuning
 from npulab.equiv.inputs.samples import Sample
-from npulab.equiv.numeric.control import run_metered
+from npulab.equiv.numeric.control import observe_rounds
 from npulab.equiv.numeric.pair import Pair, RejectedError
 from npulab.equiv.numeric.terms import Arrays, Operation, Side, Term, Terms, cone
 from npulab.ir import Array, Graph, TensorType, Trait, Value, has_trait
@@ -107,7 +107,7 @@ class BodyPair:
 
         try:
             values = sample.values(step.reads)
-            run_metered(step.node, [term and values[term] for term in step.operands], observe=observe)
+            observe_rounds(step.node, [term and values[term] for term in step.operands], observe)
         except (RejectedError, ExecutionError, LimitError):
             return []
         return seen

@@ -12,6 +12,7 @@ import numpy as np
 
 from npulab.equiv import tuning
 from npulab.equiv.align.bodies import bodies_of
+from npulab.equiv.inputs.aims import largest_numbers
 from npulab.equiv.inputs.requirements import Requirement
 from npulab.equiv.inputs.sizes import symbols_of
 from npulab.equiv.inputs.work import trips_of
@@ -77,12 +78,8 @@ def _of_tiling(step: Operation) -> Iterator[tuple[int, int]]:
 def _of_narrow_dtype(step: Operation) -> Iterator[tuple[int, int]]:
     """Real lengths outgrow a dtype of 16 bits or fewer: first its exact integers, then its range."""
     dtype = step.results[0].value.dtype
-    if dtype == dtypes.BOOL or dtype.itemsize > 2:
-        return iter(())
-    limits = dtypes.info(dtype)
-    ends = [int(limits.max)] if dtype in dtypes.INTEGERS else [2 ** (limits.nmant + 1), int(limits.max)]
-    # What lies just past a float's end is rounded back to it, and an index stays below its length.
-    return ((end, end + end // 16) for end in ends if end < dims.LARGEST_SIZE)
+    ends = largest_numbers(dtype) if dtype != dtypes.BOOL and dtype.itemsize <= 2 else ()
+    return ((end, end + int(end * tuning.PAST_AN_END)) for end in ends if end < dims.LARGEST_SIZE)
 
 
 def find_bounds(before: Side, changed: Collection[Operation], counters: Collection[Term], terms: Terms) -> list[Bound]:

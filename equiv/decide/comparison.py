@@ -18,11 +18,11 @@ from npulab.equiv.decide.plan import Plan
 from npulab.equiv.decide.probing import by_probing
 from npulab.equiv.decide.proving import by_proof
 from npulab.equiv.decide.real_values import on_everyday_values, on_planned_values
-from npulab.equiv.decide.verdicts import Conclusion, Evidence, evidence_in, of_conclusion, of_evidence, ordinary_error
+from npulab.equiv.decide.verdicts import Conclusion, Evidence, evidence_in, of_evidence, ordinary_error, verdict_of
 from npulab.equiv.decide.within import by_bodies
 from npulab.equiv.inputs.probes import ORDINARY
 from npulab.equiv.inputs.task import Task, Trial
-from npulab.equiv.numeric.band import CLEAR, PLAIN, VISIBLE
+from npulab.equiv.numeric.band import CLEAR, PLAIN
 from npulab.equiv.numeric.deadline import OutOfTimeError, until
 from npulab.equiv.numeric.judge import Finding
 from npulab.equiv.verdict import Difference, Verdict
@@ -34,7 +34,8 @@ from npulab.support.errors import InputError
 Progress: TypeAlias = Callable[[str], None]
 
 
-def _investigate(task: Task, end_to_end: bool) -> Trying[Conclusion]:
+def _investigate(task: Task, end_to_end: bool) -> Iterator[Trial | Conclusion]:
+    """Each trial as it is made, and at last the conclusion."""
     alignment = Alignment(task.before, task.after, task.terms, Matcher(task.before, task.pool.small).match)
     plan = Plan(task, alignment.regions)
     decisions = yield from _decide(plan, {})
@@ -51,7 +52,7 @@ def _investigate(task: Task, end_to_end: bool) -> Trying[Conclusion]:
         yield from confirm(task, suspect, lift_by_search(task, suspect, plan.samples(thorough=True)), suspect.stands)
     if end_to_end:
         yield from _unmerged(task)
-    return Conclusion(alignment, plan, decisions, next((each for each in lasting if each.stands), None))
+    yield Conclusion(alignment, plan, decisions, next((each for each in lasting if each.stands), None))
 
 
 def _decide(plan: Plan, known: dict[Region, Decision | None]) -> Trying[Decisions]:
@@ -72,32 +73,35 @@ def compare(
 ) -> Verdict:
     """Runs a check until a plain counterexample, the deadline or its end, and says what it showed."""
     trials: list[Trial] = []
-    best = conclusion = None
+    conclusion = None
     with suppress(OutOfTimeError), until(deadline):
-        if refused := _refused_shapes(task):
-            return of_evidence(task, refused)
-        if task.whole.before == task.whole.after:
-            return Verdict("equivalent", "both have the very same structure, once constants are evaluated", proved=True)
-        if task.pool.refusal:
-            return Verdict("inconclusive", f"the first graph ran on no input tried: {task.pool.refusal}")
-        investigation = _investigate(task, end_to_end)
-        while conclusion is None and not (best and best.finding.clarity >= PLAIN):
-            try:
-                trials.append(next(investigation))
-            except StopIteration as end:
-                conclusion = end.value
-            else:
-                best = _clearer(best, evidence_in(task, trials[-1]))
+        if (settled := _without_a_trial(task)) is not None:
+            return settled
+        for found in _investigate(task, end_to_end):
+            if isinstance(found, Conclusion):
+                conclusion = found
+                break
+            trials.append(found)
             if progress:
-                progress(f"checking: {len(trials):,} trials, now {trials[-1].case if trials else 'done'}")
+                progress(f"checking: {len(trials):,} trials, now {found.case}")
+            if (evidence := evidence_in(task, found)) and evidence.finding.clarity >= PLAIN:
+                break
+    verdict = None
     with suppress(OutOfTimeError), until(deadline + tuning.GRACE * (task.settings.budget or 0)):
-        if best and (best.finding.clarity >= VISIBLE or (conclusion and not conclusion.suspect)):
-            return of_evidence(task, best)
-        if conclusion:
-            if verdict := of_conclusion(task, conclusion, trials):
-                conclusion.alignment.hand_on_values()
-            return verdict
-    return _out_of_time(task, len(trials))
+        verdict = verdict_of(task, trials, conclusion)
+    if conclusion and verdict:
+        conclusion.alignment.hand_on_values()
+    return _out_of_time(task, len(trials)) if verdict is None else verdict
+
+
+def _without_a_trial(task: Task) -> Verdict | None:
+    if refused := _refused_shapes(task):
+        return of_evidence(task, refused)
+    if task.whole.before == task.whole.after:
+        return Verdict("equivalent", "both have the very same structure, once constants are evaluated", proved=True)
+    if task.pool.refusal:
+        return Verdict("inconclusive", f"the first graph ran on no input tried: {task.pool.refusal}")
+    return None
 
 
 # From the cheapest to the dearest.
@@ -124,10 +128,6 @@ def _unmerged(task: Task) -> Iterator[Trial]:
 def _out_of_time(task: Task, count: int) -> Verdict:
     done = f"after {count} trials, which showed no clear difference"
     return Verdict("inconclusive", f"the budget of {task.settings.budget or 0:g} s ran out {done}")
-
-
-def _clearer(best: Evidence | None, new: Evidence | None) -> Evidence | None:
-    return new if new and (best is None or new.finding.clarity > best.finding.clarity) else best
 
 
 def _suspects(decisions: Decisions) -> list[Suspect]:

@@ -26,10 +26,14 @@ def possible_domains(plan: Plan, region: Region) -> dict[Term, Domain]:
 
 
 def likely_domains(plan: Plan, region: Region) -> dict[Term, Domain]:
-    """Narrowed to what runs have given. Intervals miss that x * sigmoid(x) > -0.3."""
+    """Narrowed to what the ops right before each leaf were seen to give. Intervals miss that x * sigmoid(x) > -0.3."""
     domains = possible_domains(plan, region)
     for leaf in (term for term in region.pair.leaves if term.step):
-        domains[leaf] &= _spanning_all(_seen(plan, leaf)) if plan.tries_most_probes else _tried_out(plan, leaf)
+        near = _tried_out(plan, leaf)
+        if plan.tries_most_probes:
+            seen = _spanning_all(_seen(plan, leaf))
+            near = seen if seen.only else replace(union([near, seen]), whole=seen.whole)
+        domains[leaf] &= near
     return domains
 
 
@@ -44,7 +48,7 @@ def _seen(plan: Plan, leaf: Term) -> Iterator[Array]:
 
 
 def _tried_out(plan: Plan, leaf: Term) -> Domain:
-    """What the cheap ops right before a leaf give on all probes, where the graphs are too dear for those."""
+    """What the cheap ops right before a leaf give on all probes, whatever the rest of the graph may hand them."""
     task, sample, near = plan.task, plan.pool.small, ancestors(leaf, through_products=False)
     starts = {
         term for term in near if not (term.step and near.issuperset(t for t in term.step.reads if t.data is None))

@@ -10,14 +10,16 @@ from npulab.equiv.decide.domains import likely_domains, possible_domains, rests_
 from npulab.equiv.decide.means import Decisions, Trying
 from npulab.equiv.decide.plan import Plan
 from npulab.equiv.inputs.aims import size_hints
-from npulab.equiv.inputs.feeding import Feeder
+from npulab.equiv.inputs.feeding import Case, Feeder
 from npulab.equiv.inputs.pool import Recipe
 from npulab.equiv.inputs.probes import ORDINARY, SPECIAL, Domain, aimed_probes
 from npulab.equiv.inputs.sizes import Sizes, distinct, other_choices, shape_at
 from npulab.equiv.inputs.task import Trial
-from npulab.equiv.numeric.terms import Term
+from npulab.equiv.numeric.pair import Pair
+from npulab.equiv.numeric.terms import Term, evaluate
 from npulab.equiv.witness.suspect import Suspect
-from npulab.ir import SymDim
+from npulab.ir import SymDim, Trait, has_trait
+from npulab.support.errors import ExecutionError, LimitError
 
 
 def by_probing(plan: Plan, regions: Sequence[Region]) -> Trying[Decisions]:
@@ -87,9 +89,20 @@ def _probed(plan: Plan, region: Region, seconds: float, domains: Mapping[Term, D
         probes += SPECIAL if task.rules.special_values else SPECIAL[: count > 8]
     others = _other_sizes(plan, region, count) if is_symbolic and probes else []
     for probe, sizes in (*((probe, base) for probe in probes), *((ORDINARY, sizes) for sizes in others)):
-        trials = (task.alone(pair, case, task.is_dear(pair)) for case in feeder.cases(probe, sizes))
+        cases = (case for case in feeder.cases(probe, sizes) if _ends_soon(plan, pair, case))
+        trials = (task.alone(pair, case, task.is_dear(pair)) for case in cases)
         if trial := next(filter(None, trials), None):
             yield trial
+
+
+def _ends_soon(plan: Plan, pair: Pair, case: Case) -> bool:
+    if any(has_trait(step.node, Trait.CONTROL) for step in pair.before_steps):
+        try:
+            with plan.pool.patience.applied():
+                evaluate(pair.before_steps, dict(case.feeds), ())
+        except (ExecutionError, LimitError):
+            return False
+    return True
 
 
 def _other_sizes(plan: Plan, region: Region, count: int) -> list[Sizes]:

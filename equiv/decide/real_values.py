@@ -49,7 +49,7 @@ def _on(task: Task, regions: Sequence[Region], samples: Iterable[Sample]) -> Try
             for_doubts -= cost
         elif cost <= for_amplified:
             for_amplified -= cost
-        elif not (sample in task.pool.everyday and any(trial.outcome.ruin for trial in trials)):
+        elif not (sample in task.pool.everyday and any(map(_rounds_far_worse, trials))):
             continue
         if whole := task.on(task.whole, sample):
             yield whole
@@ -74,3 +74,7 @@ def _raises_doubt(trial: Trial) -> bool:
     outcome = trial.outcome
     is_special = outcome.special_values_differ and not trial.case.special
     return bool(outcome.findings or outcome.unexplained or outcome.ruin or is_special or not outcome.compared)
+
+
+def _rounds_far_worse(trial: Trial) -> bool:
+    return bool(trial.outcome.ruin) or (trial.outcome.accuracy_loss or 1) >= tuning.FAR_WORSE

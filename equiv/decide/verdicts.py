@@ -18,8 +18,9 @@ from npulab.equiv.numeric.band import VISIBLE, relative_error
 from npulab.equiv.numeric.deadline import OutOfTimeError
 from npulab.equiv.numeric.judge import Finding
 from npulab.equiv.numeric.pair import RejectedError
-from npulab.equiv.verdict import Coverage, Verdict
+from npulab.equiv.verdict import Coverage, Location, Verdict
 from npulab.equiv.witness.locate import first_fault, locate
+from npulab.equiv.witness.rounding import roughest_node
 from npulab.equiv.witness.suspect import Suspect
 from npulab.support.errors import ExecutionError, LimitError
 
@@ -45,25 +46,42 @@ class Conclusion:
 def evidence_in(task: Task, trial: Trial) -> Evidence | None:
     if trial.pair is not task.whole or trial.sample is None:
         return None
-    is_ordinary = trial.sample in (task.pool.small, task.pool.main)
-    findings = [*trial.outcome.findings, *filter(None, [trial.outcome.ruin] if is_ordinary else [])]
+    findings = trial.outcome.findings or list(filter(None, [trial.outcome.ruin]))
     return Evidence(trial.sample, max(findings, key=lambda each: each.clarity)) if findings else None
+
+
+def verdict_of(task: Task, trials: Sequence[Trial], conclusion: Conclusion | None) -> Verdict | None:
+    """None where the check was cut short before it showed a difference."""
+    found = filter(None, (evidence_in(task, trial) for trial in trials))
+    best = max(found, key=lambda each: each.finding.clarity, default=None)
+    if best and (best.finding.clarity >= VISIBLE or (conclusion and not conclusion.suspect)):
+        return of_evidence(task, best)
+    return of_conclusion(task, conclusion, trials) if conclusion else None
 
 
 def of_evidence(task: Task, evidence: Evidence) -> Verdict:
     finding, case = evidence.finding, evidence.sample.case
-    difference, error, found = finding.difference, float("inf"), None
+    difference, error, location = finding.difference, float("inf"), None
     if finding.output >= 0:
         if difference.kind != "error":
             difference = replace(difference, name=task.before.graph.outputs[finding.output].name)
         with suppress(OutOfTimeError):
             error = max(_error_on(task, sample) for sample in {evidence.sample, task.pool.main})
-            found = first_fault(task, evidence.sample)
-    verdict = Verdict("different", str(difference), None, found and found[1], difference, str(case), error)
+            location = _place_of(task, evidence)
+    verdict = Verdict("different", str(difference), None, location, difference, str(case), error)
+    if difference.kind == "accuracy":
+        verdict = replace(verdict, notes=("max_error accepts a stated loss, and diff shows it layer by layer",))
     if finding.clarity >= VISIBLE:
         return replace(verdict, counterexample=task.before.named(case.feeds))
     reason = f"float64 shows a difference too small for the declared dtypes to show clearly: {difference}"
     return replace(verdict, status="inconclusive", reason=reason)
+
+
+def _place_of(task: Task, evidence: Evidence) -> Location | None:
+    if evidence.finding.difference.kind == "accuracy":
+        return roughest_node(task, evidence.sample, evidence.finding.output)
+    found = first_fault(task, evidence.sample)
+    return found and found[1]
 
 
 def _error_on(task: Task, sample: Sample) -> float:

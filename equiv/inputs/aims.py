@@ -205,6 +205,12 @@ def _factors(step: Operation, position: int, y: Number, constants: Sequence[Numb
     return [round(Fraction(y, c)) if isinstance(y, int) and isinstance(c, int) else y / c for c in constants] or [y]
 
 
+def largest_numbers(dtype: DType) -> list[int]:
+    """The last of a float's unbroken run of whole numbers, and the largest number of any dtype."""
+    limits = dtypes.info(dtype)
+    return [int(limits.max)] if dtype in dtypes.INTEGERS else [2 ** (limits.nmant + 1), int(limits.max)]
+
+
 def edges(dtype: DType) -> list[Number]:
     """Where a dtype stops holding numbers exactly, or at all."""
     if dtype == dtypes.BOOL:
@@ -212,9 +218,9 @@ def edges(dtype: DType) -> list[Number]:
     limits = dtypes.info(dtype)
     if dtype in dtypes.INTEGERS:
         return [int(limits.max), int(limits.max) + 1, int(limits.min), int(limits.min) - 1]
-    first_gap = 2 ** (limits.nmant + 1) + 1
-    ends = [float(limits.max) * 1.1, float(limits.smallest_subnormal) / 4] if dtype.itemsize < 4 else []
-    return [first_gap, -first_gap, *ends]
+    whole, largest = largest_numbers(dtype)
+    ends = [largest * (1 + tuning.PAST_AN_END), float(limits.smallest_subnormal) / 4] if dtype.itemsize < 4 else []
+    return [whole + 1, -whole - 1, *ends]
 
 
 def size_hints(steps: Iterable[Operation]) -> list[int]:

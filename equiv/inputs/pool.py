@@ -16,6 +16,7 @@ from npulab.equiv.inputs.samples import Sample, TooLargeError, ValueCache
 from npulab.equiv.inputs.settings import Settings
 from npulab.equiv.inputs.sizes import Sizes, distinct, first_choices, shape_at, sizes_from, symbols_of
 from npulab.equiv.inputs.work import Work
+from npulab.equiv.numeric.control import Patience
 from npulab.equiv.numeric.pair import Pair, RejectedError
 from npulab.equiv.numeric.terms import Arrays, Side
 from npulab.ir import Array
@@ -43,6 +44,7 @@ class InputPool:
         self.symbols = symbols_of(graph.inputs)
         self.limits = {name: ends for name, ends in (settings.sizes or {}).items() if name in self.symbols}
         self.requirements = Requirements(graph, self.limits)
+        self.patience = Patience()
         self._own = settings.samples(graph)
         self._given = settings.main_sizes(graph) or next(map(self._sizes_of, self._own), {})
         self._made: dict[Recipe, Sample | None] = {}
@@ -110,7 +112,8 @@ class InputPool:
             if self.needs_no_taming and recipe.sizes == self.small.case.sizes and not recipe.pinned:
                 self._made[recipe] = next(map(self.cache.sample, cases), None)
             else:
-                self._made[recipe] = self.accepted(cases)
+                with self.patience.applied():
+                    self._made[recipe] = self.accepted(cases)
         return self._made[recipe]
 
     @cached_property

@@ -163,6 +163,8 @@ def _of_product(step: Operation, operands: Operands) -> Domain:
 @RANGES.of("MatMul", "Gemm", "Conv")
 def _of_layer(step: Operation, operands: Operands) -> Domain:
     node, weights, low = step.node, step.reads[1].data, _of_product(step, operands).low
+    if node.op == "MatMul" and _sums_to_one(step.reads[0]):
+        return replace(union([operands[1] or Domain(), _ZERO]), whole=False, only=())
     if weights is None or weights.ndim < 2:
         return Domain(low)
     summed = (
@@ -171,6 +173,12 @@ def _of_layer(step: Operation, operands: Operands) -> Domain:
     gain = float(np.abs(weights).sum(summed, np.float64).max(initial=0)) * abs(node.attrs.get("alpha", 1))
     bound = gain * _size(operands[0]) + abs(node.attrs.get("beta", 1)) * sum(map(_size, operands[2:]))
     return Domain(max(low, -bound), bound) if math.isfinite(bound) else Domain(low)
+
+
+def _sums_to_one(term: Term) -> bool:
+    """Whether each row holds the weights of an average, as in attention."""
+    node = term.step and term.step.node
+    return bool(node and node.op == "Softmax" and node.attrs["axis"] in (-1, (term.value.rank or 0) - 1))
 
 
 @RANGES.of(Trait.ELEMENTWISE)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+from weakref import ref
 
 from npulab.equiv import tuning
 from npulab.equiv.inputs.feeding import Case
@@ -18,9 +20,16 @@ class TooLargeError(RejectedError):
     """The original may well accept these inputs, but they cannot be run here."""
 
 
+class _Entry(NamedTuple):
+    array: Array
+    # The step that gave it, and from which arrays. A stand-in's entry may stem from others.
+    step: Operation
+    operands: list[ref[Array] | None]
+
+
 class ValueCache:
     def __init__(self) -> None:
-        self._arrays: OrderedDict[tuple[int, Term], Array] = OrderedDict()
+        self._entries: OrderedDict[tuple[int, Term], _Entry] = OrderedDict()
         self._numbers: dict[object, int] = {}
         self._bytes = 0
 
@@ -29,17 +38,29 @@ class ValueCache:
         return Sample(self, self._numbers.setdefault(contents, len(self._numbers)), case)
 
     def get(self, number: int, term: Term) -> Array | None:
-        key = number, term.stand_in or term
-        if key in self._arrays:
-            self._arrays.move_to_end(key)
-        return self._arrays.get(key)
+        if (entry := self._entries.get(key := (number, term.stand_in or term))) is None:
+            return None
+        self._entries.move_to_end(key)
+        return entry.array
 
-    def put(self, number: int, term: Term, array: Array) -> None:
-        if (key := (number, term.stand_in or term)) not in self._arrays:
-            self._arrays[key] = array
-            self._bytes += array.nbytes + tuning.BYTES_AN_ENTRY
+    def put(self, number: int, step: Operation, operands: list[Array | None], results: Sequence[Array]) -> None:
+        sources = [None if array is None else ref(array) for array in operands]
+        for term, array in zip(step.results, results):
+            if (key := (number, term.stand_in or term)) not in self._entries:
+                self._entries[key] = _Entry(array, step, sources)
+                self._bytes += array.nbytes + tuning.BYTES_AN_ENTRY
         while self._bytes > tuning.CACHE_BYTES:
-            self._bytes -= self._arrays.popitem(last=False)[1].nbytes + tuning.BYTES_AN_ENTRY
+            self._bytes -= self._entries.popitem(last=False)[1].array.nbytes + tuning.BYTES_AN_ENTRY
+
+    def results(self, number: int, step: Operation, operands: list[Array | None]) -> list[Array] | None:
+        """What the step gave, if it has run on these very arrays."""
+        entries = [self._entries.get((number, term.stand_in or term)) for term in step.results]
+        known = [
+            entry.array
+            for entry in entries
+            if entry and entry.step is step and all(a is (b and b()) for a, b in zip(operands, entry.operands))
+        ]
+        return known if len(known) == len(entries) else None
 
 
 class Sample:
@@ -58,9 +79,7 @@ class Sample:
             return term in env
 
         def run_and_keep(step: Operation, operands: list[Array | None]) -> Sequence[Array]:
-            results = declared(step, operands)
-            for term, array in zip(step.results, results):
-                self.cache.put(self.number, term, array)
+            self.cache.put(self.number, step, operands, results := declared(step, operands))
             return results
 
         try:

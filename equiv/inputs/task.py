@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from npulab.equiv import tuning
 from npulab.equiv.inputs.feeding import Case
@@ -10,7 +11,7 @@ from npulab.equiv.inputs.pool import InputPool
 from npulab.equiv.inputs.samples import Sample, ValueCache
 from npulab.equiv.inputs.settings import Inputs, Ranges, Settings
 from npulab.equiv.inputs.work import Work
-from npulab.equiv.numeric.judge import Outcome, Rules, judge
+from npulab.equiv.numeric.judge import Outcome, Provenance, Rules, judge
 from npulab.equiv.numeric.pair import Pair, RejectedError
 from npulab.equiv.numeric.terms import Side, Terms
 from npulab.ir import Graph
@@ -61,8 +62,11 @@ class Task:
 
     def alone(self, pair: Pair, case: Case, screened: bool = False) -> Trial | None:
         """The pair on given values of its leaves; None where the original rejects them."""
+        return self._judged(pair, case, screened, Provenance(case.special, case.own))
+
+    def _judged(self, pair: Pair, case: Case, screened: bool, provenance: Provenance) -> Trial | None:
         try:
-            outcome = judge(pair, case.feeds, replace(self.rules, screened=screened), case.special, case.own)
+            outcome = judge(pair, case.feeds, replace(self.rules, screened=screened), provenance)
         except (RejectedError, LimitError):
             return None
         return Trial(pair, case, outcome)
@@ -72,7 +76,10 @@ class Task:
         key = *map(tuple, (pair.before, pair.after, pair.leaves)), sample.number, screened
         if key not in self._trials:
             try:
-                trial = self.alone(pair, replace(sample.case, feeds=sample.values(pair.leaves)), screened)
+                case = replace(sample.case, feeds=sample.values(pair.leaves))
+                recall = partial(sample.cache.results, sample.number)
+                provenance = Provenance(case.special, case.own, sample in self.pool.everyday, recall)
+                trial = self._judged(pair, case, screened, provenance)
             except RejectedError:
                 trial = None
             self._trials[key] = trial and Trial(pair, sample.case, trial.outcome, sample)

@@ -105,7 +105,7 @@ def is_close(a: Array, b: Array) -> bool:
         return False
     # A few huge elements, such as a mask's, must not set the scale for the rest.
     some, largest = np.abs(a.flat[:: max(a.size // 1021, 1)]), max(float(a.max()), -float(a.min()))
-    scale = min(largest, 256 * float(np.quantile(some[some > 0], 0.25))) if (some > 0).any() else 0
+    scale = min(largest, tuning.MASK_FACTOR * float(np.quantile(some[some > 0], 0.25))) if (some > 0).any() else 0
     return float(np.abs(a - b).max()) <= tuning.CLOSE * float(dtypes.info(a.dtype).eps) * scale
 
 

@@ -4,33 +4,36 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import chain
 from typing import final
 
 import numpy as np
 
 from npulab.equiv import tuning
-from npulab.equiv.numeric.band import CLEAR, PLAIN, VISIBLE, Results, against_band, is_close
+from npulab.equiv.numeric.accuracy import distance, ruin_of
+from npulab.equiv.numeric.band import CLEAR, PLAIN, VISIBLE, Results, against_band, is_close, relative_error
 from npulab.equiv.numeric.control import TooManyRoundsError
-from npulab.equiv.numeric.pair import Pair, RejectedError
-from npulab.equiv.numeric.runs import Executed, Traced, Watched, wide
-from npulab.equiv.numeric.terms import Arrays, Runner, cone, declared
+from npulab.equiv.numeric.pair import Pair
+from npulab.equiv.numeric.reruns import Reruns, picked, take
+from npulab.equiv.numeric.runs import Executed, Recall, Traced
+from npulab.equiv.numeric.terms import Arrays, cone, declared
 from npulab.equiv.verdict import Difference
 from npulab.ir import Array, dims
 from npulab.ir.core import dtypes
-from npulab.support.errors import ExecutionError, LimitError
+from npulab.support.errors import ExecutionError
 
 # These give an infinity or a NaN at a plain finite value, without any overflow.
 _POLES = ("Log", "Log1p", "Sqrt", "Atanh", "Acosh", "Asin", "Acos")
-
-Runs = tuple[list[Array], list[Array]]
 
 
 @dataclass(frozen=True)
 class Rules:
     exact: bool = False
     special_values: bool = False
+    # The relative L2 error up to which the second graph may round worse. None allows half of the output's digits.
+    max_error: float | None = None
+    # The second graph quantizes, which rounds in float64 too, so that `max_error` bounds any difference.
+    quantizes: bool = False
     # Spare the wide runs where the declared ones are as close as rounding leaves them. It is for dear pairs that
     # have been judged in full on other inputs, where only an error that can be seen is still of interest.
     screened: bool = False
@@ -49,7 +52,7 @@ class Outcome:
     findings: list[Finding] = field(default_factory=list)
     # Gross differences in the declared dtypes that noise could explain. They count once a region shows the cause.
     unexplained: list[Finding] = field(default_factory=list)
-    # Right in theory, but rounding leaves nothing of it. That is a fault on ordinary inputs, and elsewhere a loss.
+    # Right in theory, but rounding takes too much of it. That is looked for on everyday inputs alone.
     ruin: Finding | None = None
     flipped: bool = False
     compared: set[int] = field(default_factory=set)
@@ -67,27 +70,36 @@ class Outcome:
         return max(self.findings, key=lambda finding: finding.clarity, default=None)
 
 
-def judge(pair: Pair, feeds: Arrays, rules: Rules, special: bool = False, own: bool = False) -> Outcome:
-    """Raises RejectedError where the original refuses the inputs.
+@dataclass(frozen=True)
+class Provenance:
+    """What is known of where a trial's inputs come from."""
 
-    `special` says that NaN or infinity was put into them on purpose, and `own` that they come from the user.
-    """
+    special: bool = False  # NaN or infinity was put into them on purpose
+    own: bool = False  # the user gave them
+    everyday: bool = False  # they are ordinary or the user's, so that lost accuracy is a fault
+    recall: Recall | None = None
+
+
+def judge(pair: Pair, feeds: Arrays, rules: Rules, provenance: Provenance) -> Outcome:
+    """Raises RejectedError where the original refuses the inputs."""
     try:
-        before, after = pair.run(feeds, traced := Traced())
+        before, after = pair.run(feeds, traced := Traced(provenance.recall))
     except TooManyRoundsError as error:
         return Outcome(endless=str(error))
     except ExecutionError as error:
         return Outcome([Finding(0, Difference("error", f"only the second graph fails: {error}"), math.inf)])
-    trial = _Trial(pair, feeds, rules, special, own)
+    trial = _Trial(reruns := Reruns(pair, feeds), rules, provenance)
+    outcome = trial.outcome
     for output, (a, b) in enumerate(zip(before, after)):
         trial.compare(output, a, b)
-    outcome = trial.outcome
+        if provenance.everyday and not (outcome.findings or outcome.ruin):
+            outcome.ruin = _ruin(reruns, output, a, b, rules)
     outcome.is_identical = all(a.shape == b.shape and a.tobytes() == b.tobytes() for a, b in zip(before, after))
     if trial.has_special_inputs and not rules.special_values:
         differ = outcome.special_values_differ or bool(outcome.findings)
         return Outcome(special_values_differ=differ, is_identical=outcome.is_identical)
     outcome.executed = frozenset(traced.executed)
-    if outcome.findings and (undefined := set(trial.watched.undefined_casts).intersection(pair.old_steps)):
+    if outcome.findings and (undefined := set(reruns.watched.undefined_casts).intersection(pair.old_steps)):
         # A float that its integer type cannot hold has no defined result, so what follows from it proves nothing.
         sources = [cone([root], pair.leaves.__contains__)[0] for root in pair.before]
         outcome.findings = [each for each in outcome.findings if undefined.isdisjoint(sources[each.output])]
@@ -95,14 +107,23 @@ def judge(pair: Pair, feeds: Arrays, rules: Rules, special: bool = False, own: b
     return outcome
 
 
-class _Trial:
-    """Further runs are made only as far as the comparison needs them."""
+def _ruin(reruns: Reruns, output: int, a: Array, b: Array, rules: Rules) -> Finding | None:
+    if (detail := ruin_of(reruns, output, a, b, rules.max_error)) is None:
+        return None
+    gaps = np.nan_to_num(np.abs(a.astype(np.float64) - b.astype(np.float64)), nan=0, posinf=0)
+    return Finding(output, replace(_at("accuracy", int(gaps.argmax()), a, b), detail=detail), PLAIN)
 
-    def __init__(self, pair: Pair, feeds: Arrays, rules: Rules, special: bool, own: bool) -> None:
-        self.pair, self.feeds, self.rules = pair, feeds, rules
-        self.special, self.own = special, own
+
+class _Trial:
+    """Compares the outputs one by one, with further runs only as far as it needs them."""
+
+    def __init__(self, reruns: Reruns, rules: Rules, provenance: Provenance) -> None:
+        self.reruns, self.pair, self.rules, self.provenance = reruns, reruns.pair, rules, provenance
         self.outcome = Outcome()
-        self._runs: list[Runs | None] = []
+
+    @property
+    def has_special_inputs(self) -> bool:
+        return self.provenance.special or (self.reruns.has_nan_or_plus_infinity and not self.provenance.own)
 
     def compare(self, output: int, a: Array, b: Array) -> None:
         if a.shape != b.shape and self._noise_moves_the_shape(output, a, b):
@@ -110,16 +131,24 @@ class _Trial:
         elif (a.shape, a.dtype) != (b.shape, b.dtype):
             types = [each.dtype.name + dims.spell(each.shape) for each in (a, b)]
             self._report(output, Difference("signature", "it is {} before and {} after".format(*types)), math.inf)
+        elif self._is_within_stated_error(a, b):
+            self.outcome.error = max(self.outcome.error, relative_error(a, b))
+            self.outcome.compared.add(output)
         elif a.dtype in dtypes.FLOATS:
             self._compare_floats(output, a, b)
         else:
             self._compare_integers(output, a, b)
 
+    def _is_within_stated_error(self, a: Array, b: Array) -> bool:
+        if not (self.rules.quantizes and self.rules.max_error) or not 0 < relative_error(a, b) < math.inf:
+            return False
+        return 0 < distance(b, a) <= self.rules.max_error
+
     def _noise_moves_the_shape(self, output: int, a: Array, b: Array) -> bool:
         """A flip before NonZero changes how many elements come out."""
         if self.rules.exact or not self.pair.can_flip or a.ndim != b.ndim:
             return False
-        others = chain([self.wide], map(self._perturbed, range(tuning.PERTURBED_RUNS)))
+        others = chain([self.reruns.wide], map(self.reruns.perturbed, range(tuning.PERTURBED_RUNS)))
         return any(runs and [side[output].shape for side in runs] != [a.shape, b.shape] for runs in others)
 
     def _compare_integers(self, output: int, a: Array, b: Array) -> None:
@@ -127,13 +156,13 @@ class _Trial:
         roots = self.pair.before[output], self.pair.after[output]
         if differs.size and not self.rules.exact and not self.pair.inexact.isdisjoint(roots):
             self.outcome.unexplained.append(Finding(output, _at("value", differs[0], a, b), CLEAR))
-            wide_a, wide_b = self._picked(self.wide, output, a, differs)
+            wide_a, wide_b = picked(self.reruns.wide, output, a, differs)
             steady = wide_a != wide_b
             if not steady.all():
                 self._look_for_inner_overflow(output, a, b, differs[~steady])
             for number in range(tuning.PERTURBED_RUNS):
                 if steady.any():
-                    moved_a, moved_b = self._picked(self._perturbed(number), output, a, differs)
+                    moved_a, moved_b = picked(self.reruns.perturbed(number), output, a, differs)
                     steady &= (moved_a == wide_a) & (moved_b == wide_b)
             self.outcome.flipped |= not steady.all()
             if 2 * differs.size > a.size and not steady.any():
@@ -168,11 +197,11 @@ class _Trial:
 
     def _compare_unlike(self, output: int, a: Array, b: Array, places: Array) -> None:
         """Neither is finite, and they differ. That is a fault unless an overflow or the sign of a zero may decide."""
-        if places.size and not self.has_special_inputs and not self._is_emptied and not self.pair.divides:
-            wide_a, wide_b = self._picked(self.wide, output, a, places)
-            ours, theirs = (np.nan_to_num(_take(each, places).astype(np.float64), nan=0) for each in (a, b))
+        if places.size and not self.has_special_inputs and not self.reruns.is_emptied and not self.pair.divides:
+            wide_a, wide_b = picked(self.reruns.wide, output, a, places)
+            ours, theirs = (np.nan_to_num(take(each, places).astype(np.float64), nan=0) for each in (a, b))
             same = (np.nan_to_num(wide_a, nan=0) == ours) & (np.nan_to_num(wide_b, nan=0) == theirs)
-            if same.any() and all(step.node.op in _POLES for step in self.watched.overflows):
+            if same.any() and all(step.node.op in _POLES for step in self.reruns.watched.overflows):
                 self._report(output, _at("overflow", places[same][0], a, b), CLEAR)
                 return
         if places.size:
@@ -182,18 +211,18 @@ class _Trial:
         if not one_sided.size:
             return
         first = _at("overflow", one_sided[0], a, b)
-        if self.has_special_inputs or self._is_emptied:
+        if self.has_special_inputs or self.reruns.is_emptied:
             self._report_special(output, replace(first, kind="special"), PLAIN)
             return
         if self.rules.exact:
             self._report(output, first, PLAIN)
             return
         self.outcome.unexplained.append(Finding(output, first, CLEAR))
-        wide_a, wide_b = map(np.isfinite, self._picked(self.wide, output, a, one_sided))
+        wide_a, wide_b = map(np.isfinite, picked(self.reruns.wide, output, a, one_sided))
         in_theory = wide_a != wide_b
         for number in range(tuning.PERTURBED_RUNS):
             if in_theory.any():
-                moved_a, moved_b = map(np.isfinite, self._picked(self._perturbed(number), output, a, one_sided))
+                moved_a, moved_b = map(np.isfinite, picked(self.reruns.perturbed(number), output, a, one_sided))
                 in_theory &= (moved_a == wide_a) & (moved_b == wide_b)
         in_practice = (wide_a == wide_b) & self._persists(output, a, one_sided) if not in_theory.any() else in_theory
         if in_practice.any():
@@ -201,7 +230,7 @@ class _Trial:
 
     def _compare_finite(self, output: int, a: Array, b: Array, places: Array) -> None:
         eps = float(dtypes.info(a.dtype).eps)
-        flat_a, flat_b = (_take(each, places).astype(np.float64) for each in (a, b))
+        flat_a, flat_b = (take(each, places).astype(np.float64) for each in (a, b))
         visible = np.abs(flat_a - flat_b)
         largest, worst = float(max(np.abs(flat_a).max(), np.abs(flat_b).max())), int(visible.argmax())
         self.outcome.error = max(self.outcome.error, float(visible[worst]) / largest)
@@ -211,26 +240,16 @@ class _Trial:
         if visible[worst] > 1000 * min(eps, 1e-4) * largest:
             self.outcome.unexplained.append(Finding(output, _at("value", places[worst], a, b), CLEAR))
 
-        wide_a, wide_b = (each.astype(np.float64, copy=False) for each in self._picked(self.wide, output, a, places))
+        wide_a, wide_b = (each.astype(np.float64, copy=False) for each in picked(self.reruns.wide, output, a, places))
         results = Results(a.dtype, flat_a, flat_b, wide_a, wide_b)
         (error_a, error_b), gap = results.errors, results.gap
         self._measure_accuracy(error_a, error_b, eps * largest)
-        scale = float(np.abs(flat_a).max())
-        if (
-            error_a.max() < tuning.GROSS * scale
-            and tuning.RUINED * scale < error_b.max() < math.inf
-            and not self.pair.can_flip
-        ):
-            ruin = replace(
-                _at("value", places[error_b.argmax()], a, b), detail="rounding ruins the second graph's result"
-            )
-            self.outcome.ruin = Finding(output, ruin, PLAIN)
         if visible[worst] > tuning.GROSS * largest and gap[worst] < tuning.GROSS * visible[worst]:
             self._look_for_inner_overflow(
                 output, a, b, places[(visible > tuning.GROSS * largest) & (gap < tuning.GROSS * visible)]
             )
 
-        runs = (self._picked(self._perturbed(number), output, a, places) for number in range(tuning.PERTURBED_RUNS))
+        runs = (picked(self.reruns.perturbed(number), output, a, places) for number in range(self.pair.perturbations))
         judgement = against_band(results, runs, self._cancelled, self.pair.can_flip)
         if judgement.is_sharp:
             self.outcome.compared.add(output)
@@ -240,7 +259,9 @@ class _Trial:
     @property
     def _cancelled(self) -> float:
         """1 + tanh(-25) is 0 in float64 too, so no gap between the runs shows what that cancellation lost."""
-        largest_input = max(self._largest_inputs, default=0) if all(t.is_real for t in self.feeds) else math.inf
+        largest_input = (
+            max(self.reruns.largest_inputs, default=0) if all(t.is_real for t in self.reruns.feeds) else math.inf
+        )
         return 2.0**-48 * min(largest_input, tuning.LARGEST_ORDINARY) if self.pair.adds else 0.0
 
     def _measure_accuracy(self, error_a: Array, error_b: Array, unit: float) -> None:
@@ -252,7 +273,8 @@ class _Trial:
     def _look_for_inner_overflow(self, output: int, a: Array, b: Array, places: Array) -> None:
         """An overflow inside one side, which a later op hid: x / inf is a finite 0."""
         old, new = (
-            set(steps).intersection(self.watched.overflows) for steps in (self.pair.old_steps, self.pair.new_steps)
+            set(steps).intersection(self.reruns.watched.overflows)
+            for steps in (self.pair.old_steps, self.pair.new_steps)
         )
         if bool(old) != bool(new) and (lasting := places[self._persists(output, a, places)]).size:
             side = "second" if new else "first"
@@ -262,68 +284,14 @@ class _Trial:
     def _persists(self, output: int, like: Array, places: Array) -> Array:
         """Where the declared runs still part grossly on slightly other inputs. At an edge, rounding decides."""
         lasting = np.zeros(places.size, bool)
-        for factor in (1.03, 0.97) if self._is_ordinary else ():
-            feeds = {
-                term: np.asarray(array.astype(np.float64) * factor).astype(array.dtype) if term.is_real else array
-                for term, array in self.feeds.items()
-            }
-            runs = self._attempt(feeds, declared)
-            if runs and all((np.isinf(feeds[t]) == np.isinf(self.feeds[t])).all() for t in feeds if t.is_real):
-                a, b = (each.astype(np.float64) for each in self._picked(runs, output, like, places))
+        is_ordinary = self.provenance.own or self.reruns.is_ordinary
+        for feeds in self.reruns.nearby(lambda array, share: array * (1 + share)) if is_ordinary else ():
+            if runs := self.reruns.attempt(feeds, declared):
+                a, b = (each.astype(np.float64) for each in picked(runs, output, like, places))
                 lasting |= (np.isfinite(a) != np.isfinite(b)) | (
                     np.abs(a - b) > tuning.GROSS * np.maximum(abs(a), abs(b))
                 )
         return lasting
-
-    @cached_property
-    def wide(self) -> Runs | None:
-        return self._attempt(self.feeds, wide)
-
-    @cached_property
-    def watched(self) -> Watched:
-        self._attempt(self.feeds, watcher := Watched())
-        return watcher
-
-    def _perturbed(self, number: int) -> Runs | None:
-        if number == len(self._runs):
-            self._runs.append(self._attempt(self.feeds, self.pair.perturbed(number)))
-        return self._runs[number]
-
-    def _attempt(self, feeds: Arrays, runner: Runner) -> Runs | None:
-        try:
-            return self.pair.run(feeds, runner)
-        except (RejectedError, ExecutionError, LimitError):
-            return None  # a flip can push an index out of range
-
-    def _picked(self, runs: Runs | None, output: int, like: Array, places: Array) -> tuple[Array, Array]:
-        """Some elements of another run's outputs. Where that run went another way, nothing is known of them."""
-        if runs is None or any(side[output].shape != like.shape for side in runs):
-            return np.full(places.size, np.nan), np.full(places.size, np.nan)
-        return _take(runs[0][output], places), _take(runs[1][output], places)
-
-    @cached_property
-    def _largest_inputs(self) -> list[float]:
-        arrays = [array for term, array in self.feeds.items() if term.is_real and array.size]
-        return [float(np.nan_to_num(float(np.abs(array).max()), nan=math.inf, posinf=math.inf)) for array in arrays]
-
-    @cached_property
-    def has_special_inputs(self) -> bool:
-        """Minus infinity inside a model is an everyday mask, so it counts only where it was put on purpose."""
-        arrays = [array for term, array in self.feeds.items() if term.is_real]
-        has_others = math.inf in self._largest_inputs and not all((each < np.inf).all() for each in arrays)
-        return self.special or (has_others and not self.own)
-
-    @cached_property
-    def _is_emptied(self) -> bool:
-        """With a size set to 0, a NaN is the mean or the maximum of nothing, which ONNX leaves open."""
-        return any(array.size == 0 and 0 not in (term.value.shape or ()) for term, array in self.feeds.items())
-
-    @cached_property
-    def _is_ordinary(self) -> bool:
-        inside = (
-            each <= tuning.LARGEST_ORDINARY and not 0 < each < tuning.SMALLEST_ORDINARY for each in self._largest_inputs
-        )
-        return self.own or all(inside)
 
     def _report(self, output: int, difference: Difference, clarity: float) -> None:
         self.outcome.findings.append(Finding(output, difference, clarity))
@@ -332,11 +300,6 @@ class _Trial:
         self.outcome.special_values_differ = True
         if self.rules.special_values:
             self._report(output, difference, clarity)
-
-
-def _take(array: Array, places: Array) -> Array:
-    flat = array.reshape(-1)
-    return flat if places.size == flat.size else flat[places]
 
 
 def _at(kind: str, place: int, a: Array, b: Array, band: float | None = None) -> Difference:

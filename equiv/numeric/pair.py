@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
+from typing import TypeVar
 
+from npulab.equiv import tuning
 from npulab.equiv.numeric.control import TooManyRoundsError
 from npulab.equiv.numeric.runs import Perturbed, holds_rounded_numbers, may_be_rounded
 from npulab.equiv.numeric.terms import Arrays, Operation, Runner, Term, cone, declared, evaluate, read
@@ -13,6 +15,8 @@ from npulab.ir.analysis.discontinuity import is_discontinuous
 from npulab.ir.core import dtypes
 from npulab.ir.core.graph import fingerprint
 from npulab.support.errors import ExecutionError
+
+T = TypeVar("T", Term, Value)
 
 
 class RejectedError(Exception):
@@ -43,37 +47,27 @@ class Pair:
         return [read(env, term) for term in self.before], [read(env, term) for term in self.after]
 
     def perturbed(self, number: int) -> Perturbed:
-        return Perturbed(number, *self._rounded, self._rounded_within)
+        return Perturbed(number, *self._rounded)
+
+    @property
+    def perturbations(self) -> int:
+        """With nothing to nudge or to flip, float64's own rounding is all there is: one run each way shows it."""
+        return tuning.PERTURBED_RUNS if self.can_flip or any(self._rounded) else 2
 
     @cached_property
-    def _rounded(self) -> tuple[set[Term], set[Operation]]:
+    def _rounded(self) -> tuple[set[Term], set[Operation], set[Value]]:
         """What a fold may have rounded, or may have consumed: the constants and attributes of one side alone."""
-        old, new = ({term for step in steps for term in step.reads} for steps in (self.old_steps, self.new_steps))
-        thresholds = {term for step in self.changed_steps if _compares(step) for term in step.reads}
-        constants = {term for term in (old ^ new) - thresholds if term.data is not None and may_be_rounded(term.data)}
-        old_ops, new_ops = ({_op_of(step) for step in steps} for steps in (self.old_steps, self.new_steps))
+        sides = self.old_steps, self.new_steps
+        outside = _of_one_side([[(step.node, step.reads) for step in steps] for steps in sides], lambda term: term)
+        within = _of_one_side(
+            [[(node, node.operands) for node in _nodes_within(steps)] for steps in sides],
+            lambda value: fingerprint(value.data),
+        )
+        old_ops, new_ops = ({_op_of(step) for step in steps} for steps in sides)
         steps = {
             step for step in self.changed_steps if holds_rounded_numbers(step) and _op_of(step) in old_ops ^ new_ops
         }
-        return constants, steps
-
-    @cached_property
-    def _rounded_within(self) -> set[Value]:
-        """The like for the constants in the bodies of branches and loops."""
-        old, new = (_nodes_within(steps) for steps in (self.old_steps, self.new_steps))
-        keys = {
-            value: fingerprint(value.data)
-            for node in (*old, *new)
-            for value in node.operands
-            if value.data is not None and may_be_rounded(value.data)
-        }
-        common = set.intersection(
-            *({keys.get(value) for node in nodes for value in node.operands} for nodes in (old, new))
-        )
-        tests = [node for node in (*old, *new) if is_discontinuous(node) and node.output.dtype == dtypes.BOOL]
-        return {value for value, key in keys.items() if key not in common} - {
-            v for node in tests for v in node.operands
-        }
+        return outside, steps, within
 
     @cached_property
     def can_flip(self) -> bool:
@@ -112,8 +106,19 @@ def _nodes_within(steps: Sequence[Operation]) -> list[Node]:
     return [inner for node in holders for body in node.subgraphs.values() for inner in body.walk()]
 
 
-def _compares(step: Operation) -> bool:
-    return step.is_discontinuous and step.results[0].value.dtype == dtypes.BOOL
+def _of_one_side(sides: Sequence[Sequence[tuple[Node, Sequence[T]]]], key: Callable[[T], object]) -> set[T]:
+    """Of the operands that two sides' nodes read, the rounded constants that one side lacks, but for thresholds."""
+    old, new = (
+        {each: key(each) for _, operands in side for each in operands if each.data is not None} for side in sides
+    )
+    common = set(old.values()) & set(new.values())
+    thresholds = {each for side in sides for node, operands in side if _compares(node) for each in operands}
+    alone = {each for each, its_key in (old | new).items() if its_key not in common} - thresholds
+    return {each for each in alone if each.data is not None and may_be_rounded(each.data)}
+
+
+def _compares(node: Node) -> bool:
+    return (is_discontinuous(node) or has_trait(node, Trait.CONTROL)) and node.output.dtype == dtypes.BOOL
 
 
 def _op_of(step: Operation) -> object:

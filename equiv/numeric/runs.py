@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import TypeAlias
@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from npulab.equiv import tuning
-from npulab.equiv.numeric.control import run_metered
+from npulab.equiv.numeric.control import Run, run_metered
 from npulab.equiv.numeric.terms import Operation, Term, declared
 from npulab.interp.step.nodes import read_constant, widen
 from npulab.ir import Array, Node, Trait, Value, has_trait
@@ -20,20 +20,24 @@ from npulab.ir.core import dtypes
 
 # A node that gave elements; or a node and the digest of a graph within it that ran.
 Executed: TypeAlias = tuple[Node, bytes | None]
+# Gives a step's results where it has run on the very same operands before.
+Recall: TypeAlias = Callable[[Operation, list[Array | None]], Sequence[Array] | None]
 
 
 class Traced:
     """A run in the declared dtypes that records what was executed."""
 
-    def __init__(self) -> None:
+    def __init__(self, recall: Recall | None = None) -> None:
+        self.recall = recall
         self.executed: set[Executed] = set()
 
     def __call__(self, step: Operation, operands: list[Array | None]) -> Sequence[Array]:
-        node = step.node
-        results = run_metered(node, operands, observe=lambda body, _: self.executed.add((node, body.digest)))
-        if any(array.size for array in results):
-            self.executed.add((node, None))
-        return results
+        known = self.recall(step, operands) if self.recall and not step.node.subgraphs else None
+        run = Run(known) if known else run_metered(step.node, operands)
+        self.executed.update((step.node, digest) for digest in run.bodies)
+        if any(array.size for array in run.results):
+            self.executed.add((step.node, None))
+        return run.results
 
 
 def wide(step: Operation, operands: list[Array | None]) -> Sequence[Array]:
@@ -48,7 +52,7 @@ def wide(step: Operation, operands: list[Array | None]) -> Sequence[Array]:
         else widen(array)
         for term, array in zip(step.operands, operands)
     ]
-    return run_metered(step.node, arrays, True)
+    return run_metered(step.node, arrays, True).results
 
 
 class Perturbed:

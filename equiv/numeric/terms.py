@@ -169,7 +169,7 @@ def cone(roots: Iterable[Term], is_leaf: Callable[[Term], bool]) -> tuple[list[O
 
 
 def declared(step: Operation, operands: list[Array | None]) -> Sequence[Array]:
-    return run_metered(step.node, operands)
+    return run_metered(step.node, operands).results
 
 
 def evaluate(

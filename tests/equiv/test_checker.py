@@ -67,6 +67,10 @@ def test_own_samples_are_tried():
         ({"ranges": {"x": (2, 1)}}, "holds no float32"),
         ({"budget": 0}, "positive"),
         ({"seed": -1}, "seed"),
+        ({"max_error": 0}, "max_error must be a positive"),
+        ({"max_error": "1%"}, "max_error must be a positive"),
+        ({"max_error": 0.1, "exact": True}, "cannot go with exact"),
+        ({"progress": True}, "progress must be a function"),
     ],
 )
 def test_bad_options_are_named(options, message):
@@ -106,11 +110,13 @@ def test_special_values_are_a_note_unless_asked_for():
     assert npulab.check(before, after, special_values=True).status == "different"
 
 
-def test_a_detour_through_bfloat16_is_a_loss_of_accuracy():
+def test_a_detour_through_float16_is_a_loss_of_accuracy():
     with pytest.warns(npulab.AccuracyWarning):
-        verdict = npulab.check(RELU, graph(F, "h = Cast<to=16>(x) f = Cast<to=1>(h) y = Relu(f)"))
+        verdict = npulab.check(
+            RELU, graph(F, "h = Cast<to=10>(x) f = Cast<to=1>(h) y = Relu(f)"), ranges={"x": (-99, 99)}
+        )
     assert verdict.status == "equivalent"
-    assert 2**13 < verdict.accuracy_loss < 2**17
+    assert 2**10 < verdict.accuracy_loss < 2**14
 
 
 def test_exact_allows_no_rounding():
