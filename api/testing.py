@@ -17,11 +17,15 @@ _MOST_SHOWN = 16
 
 
 def assert_equivalent(a: Any, b: Any, **options: Any) -> Verdict:
-    """Fail unless `check` finds two graphs, files or ModelProtos equivalent. Inconclusive fails too."""
+    """Fail unless `check` finds two graphs, files or ModelProtos equivalent. Inconclusive fails too.
+
+    `b` may also be a runtime: a function from a dict of inputs to the outputs.
+    """
     __tracebackhide__ = True
-    verdict = check(_as_graph(a), _as_graph(b), **options)
+    verdict = check(_as_graph(a), b if callable(b) else _as_graph(b), **options)
     if verdict.status != "equivalent":
-        raise AssertionError(f"the graphs are not shown equivalent\n{_explain(verdict)}")
+        subject = "the runtime is" if callable(b) else "the graphs are"
+        raise AssertionError(f"{subject} not shown equivalent\n{_explain(verdict)}")
     return verdict
 
 

@@ -24,6 +24,8 @@ from npulab.equiv.levels.tiles import located_in_tiles
 from npulab.equiv.numeric.judge import Rules
 from npulab.equiv.numeric.pair import Pair
 from npulab.equiv.numeric.terms import Arrays, Side, Terms
+from npulab.equiv.runtime.outputs import Runtime
+from npulab.equiv.runtime.trials import compare_runtime
 from npulab.equiv.verdict import Difference, Verdict
 from npulab.equiv.witness.locate import first_fault
 from npulab.interp import running
@@ -45,7 +47,7 @@ class AccuracyWarning(UserWarning):
 
 def check(
     before: Graph,
-    after: Graph,
+    after: Graph | Runtime,
     special_values: bool = False,
     shapes: Shapes | None = None,
     inputs: Inputs | None = None,
@@ -60,6 +62,8 @@ def check(
 ) -> Verdict:
     """Test whether two graphs compute the same. No tolerance is needed: the rounding noise is measured.
 
+    `after` may also be a runtime to test: a function from a dict of input arrays to the outputs.
+
     `special_values` makes NaN, infinity and the sign of zero count. `shapes` sets the main size that is tried.
     `inputs` is a sample of your own, or a list of them, tried beside the generated ones. `ranges` holds generated
     inputs within (low, high), and `sizes` does that for symbols. After `budget` seconds the verdict is inconclusive.
@@ -72,11 +76,14 @@ def check(
     if progress is not None and not callable(progress):
         raise InputError(f"progress must be a function that takes a line of text, such as print, not {progress!r}")
     verify(before)
-    verify(after)
     settings.validate(before)
-    quantizes = max_error is not None and _count_quantized(after) > _count_quantized(before)
-    rules = Rules(exact, special_values, max_error, quantizes)
-    verdict = Checker(settings, progress).check(before, after, rules, end_to_end=True)
+    checker, rules = Checker(settings, progress), Rules(exact, special_values, max_error)
+    if callable(after):
+        verdict = checker.check_runtime(before, after, rules)
+    else:
+        verify(after)
+        quantizes = max_error is not None and _count_quantized(after) > _count_quantized(before)
+        verdict = checker.check(before, after, replace(rules, quantizes=quantizes), end_to_end=True)
     if verdict.status == "equivalent" and max_error is not None:
         return replace(verdict, notes=(*verdict.notes, f"a relative L2 error of up to {max_error:g} was accepted"))
     if verdict.status == "equivalent" and verdict.accuracy_loss >= tuning.LARGE_ACCURACY_LOSS:
@@ -140,6 +147,14 @@ class Checker:
                 ends = self.compare_ends(before, after, deadline, rules.max_error)
                 return verdict if ends.status == "equivalent" else ends
             return verdict
+
+    def check_runtime(self, graph: Graph, runtime: Runtime, rules: Rules) -> Verdict:
+        deadline = time.monotonic() + (self.settings.budget or math.inf)
+        require_weights(graph, "a check")
+        require_runnable(graph)
+        with running():
+            task = self._task(graph, graph, rules, spelled_out)
+        return located_in_holders(task, graph, graph, compare_runtime(task, runtime, deadline, self.progress))
 
     def core(self, before: Graph, after: Graph, rules: Rules) -> tuple[Pair, Arrays] | None:
         """The narrowest part that differs on the user's first sample, with the values of its leaves."""

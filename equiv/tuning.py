@@ -49,6 +49,8 @@ FOR_UNMERGED = 0.01
 FOR_LARGE_SIZES = 1.0
 # Sizes past a bound in what changed, on which the verdict hangs, and past one elsewhere in the graph.
 FOR_BOUNDS, FOR_OTHER_BOUNDS = 8.0, 0.3
+# Sizes that pass a runtime's tiles, shared among the symbols.
+FOR_TILES = 8.0
 # The search for graph inputs that show a suspect region's difference.
 FOR_A_SUSPECT = 4.0
 # Even the dearest graph gets ties, large and small values, and two other sizes.
@@ -78,6 +80,8 @@ FEW_VALUES = 4
 UNEQUAL_SIZES = (2, 5, 3, 7, 4, 6)
 # What models tend to accept where they refuse those.
 COMMON_SIZES = (4, 8, 1, 12, 16, 6, 32, 24, 60, 64, 128, 224)
+# Even the dearest graph passes a runtime's tiles of this size, which is that of a cube unit or a vector register.
+LEAST_TILE = 16
 # For an input of unknown rank, the commonest first.
 RANKS = (2, 1, 3, 4)
 # Comparisons of sizes that are solved for. Layers repeat the same few.

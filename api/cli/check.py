@@ -17,6 +17,9 @@ def command(
     after: Annotated[str | None, typer.Argument(metavar="[AFTER]", help="The rewritten model.")] = None,
     dump: DumpOption = None,
     csv: CsvOption = None,
+    runtime: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Test onnxruntime, or a function given as FILE.py:NAME.")
+    ] = None,
     shape: options.ShapeOption = None,
     inputs: options.InputsOption = None,
     ranges: options.RangeOption = None,
@@ -33,7 +36,7 @@ def command(
     seed: options.SeedOption = 0,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Test whether two models compute the same, or a device computed one. No tolerance is needed."""
+    """Test whether two models compute the same, or a device or a runtime computes one. No tolerance is needed."""
     import warnings
 
     from npulab.files import load
@@ -41,11 +44,13 @@ def command(
 
     if dump is not None:
         others = {"a second model": after, "--shape": shape, "--range": ranges, "--size": size, "--exact": exact}
-        finer = {"--special-values": special_values, "--budget": budget, "--seed": seed}
-        saved = {"--counterexample": counterexample, "--reduce": reduce}
+        finer = {"--special-values": special_values, "--budget": budget, "--seed": seed, "--max-error": max_error}
+        saved = {"--counterexample": counterexample, "--reduce": reduce, "--runtime": runtime}
         judge_dump(before, dump, inputs, csv, as_json, {**others, **finer, **saved})
-    if after is None:
-        raise InputError("give a second model to compare with, or --dump")
+    if (after is None) == (runtime is None):
+        raise InputError("give one thing to compare the model with: a second model, --dump or --runtime")
+    if runtime is not None and reduce is not None:
+        raise InputError("--reduce cuts down two models; a runtime's failing inputs are saved by --counterexample")
     if csv is not None:
         raise InputError("--csv goes with --dump; for the layers of two models, use npulab diff")
     shapes, limits = options.parse_shapes(shape), options.parse_ranges(ranges)
@@ -55,15 +60,18 @@ def command(
         from npulab.fuzz.bug_report import report_files
 
         claim_folder(reduce, report_files(["before", "after"]))
-    graphs = load(before, freeze_defaults=freeze_defaults), load(after, freeze_defaults=freeze_defaults)
+    graphs = [load(model, freeze_defaults=freeze_defaults) for model in (before, after) if model is not None]
     samples = [load_arrays(path) for path in inputs or ()]
 
     from npulab.equiv import AccuracyWarning, check
+    from npulab.runtimes import OnnxRuntime, runtime_named
 
+    tested = graphs[1] if runtime is None else runtime_named(runtime, before, graphs[0])
     # The printed verdict has the warning.
     with working("checking") as show, warnings.catch_warnings(action="ignore", category=AccuracyWarning):
         verdict = check(
-            *graphs,
+            graphs[0],
+            tested,
             special_values,
             shapes,
             samples,
@@ -75,6 +83,8 @@ def command(
             max_error=max_error,
             progress=show,
         )
+        if isinstance(tested, OnnxRuntime):
+            verdict = tested.located(verdict)
     options.print_json(verdict.to_dict()) if as_json else print(verdict)
     if verdict.counterexample is not None and counterexample:
         verdict.save_counterexample(counterexample)
@@ -83,7 +93,7 @@ def command(
         from npulab.fuzz.bug_report import reduce as cut_down
 
         with working("reducing"):
-            small = cut_down(*graphs, verdict)
+            small = cut_down(graphs[0], graphs[1], verdict)
         small.save(reduce)
         options.tell(
             f"saved a pair of {len(small.before.nodes)} and {len(small.after.nodes)} nodes in {printable(reduce)}"

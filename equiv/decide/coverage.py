@@ -55,11 +55,11 @@ def gaps(plan: Plan, decisions: Decisions, trials: Sequence[Trial]) -> Iterator[
     executed = _executed(trials)
     for body, entry in plan.bodies.items():
         if _key(body) not in executed and not isinstance(entry, Unreachable):
-            yield Gap(f"{body} changed, and never ran", body.path[0].step.node)
+            yield Gap(f"{body} never ran", body.path[0].step.node)
     unproved = [region for region in plan.regions if not isinstance(decisions.get(region), Proved)]
     for step in (step for region in unproved for step in (*region.pair.new_steps, *region.pair.old_steps)):
         if (step.node, None) not in executed and _can_give_elements(step, plan):
-            yield Gap(f"{step.node.name} changed, and gave an empty tensor on every input tried", step.node)
+            yield Gap(f"{step.node.name} gave an empty tensor on every input tried", step.node)
     for bound in (each for each in _unpassed(plan, decisions, trials) if each.is_changed):
         yield Gap(f"no trial could afford {bound}; bound it, or give a sample of that size", bound.step.node)
     for region in _never_compared(plan, decisions, trials):

@@ -286,10 +286,14 @@ _FIRST = (
     Probe("values close to -1000", partial(_normal, offset=-1000), partial(_whole, low=-1000, high=-1), generic=True),
     Probe("values near 10", partial(_normal, scale=10), _mask, generic=True),
 )
-_FURTHER = (
+ONE_SIGN = (
     Probe("negative values", partial(_uniform, low=-4, high=0), partial(_whole, low=-9, high=-1)),
-    Probe("positive values of many magnitudes", partial(_spread, low=-4, high=4, signs=[1]), _positive),
     Probe("values between 1 and 4", partial(_uniform, low=1, high=4), _bits),
+)
+_FURTHER = (
+    ONE_SIGN[0],
+    Probe("positive values of many magnitudes", partial(_spread, low=-4, high=4, signs=[1]), _positive),
+    ONE_SIGN[1],
     Probe("values close to -50,000", partial(_normal, scale=100, offset=-5e4), _mask),
     Probe("values close to 50,000", partial(_normal, scale=100, offset=5e4), _mask),
     Probe("all ones", _ones, _ones),

@@ -100,7 +100,7 @@ def judge(pair: Pair, feeds: Arrays, rules: Rules, provenance: Provenance) -> Ou
         return Outcome(special_values_differ=differ, is_identical=outcome.is_identical)
     outcome.executed = frozenset(traced.executed)
     if outcome.findings and (undefined := set(reruns.watched.undefined_casts).intersection(pair.old_steps)):
-        # A float that its integer type cannot hold has no defined result, so what follows from it proves nothing.
+        # What follows from those proves nothing.
         sources = [cone([root], pair.leaves.__contains__)[0] for root in pair.before]
         outcome.findings = [each for each in outcome.findings if undefined.isdisjoint(sources[each.output])]
         outcome.unexplained = [each for each in outcome.unexplained if undefined.isdisjoint(sources[each.output])]

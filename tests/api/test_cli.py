@@ -302,3 +302,28 @@ def test_a_model_whose_weights_are_gone_is_shown_costed_and_rewritten_unchecked(
     (tmp_path / "mlp.onnx.data").unlink()
     calls = "show", "cost --shape x=1x64", "opt --no-check -o out.npug", "opt", "opt --no-check -o out.onnx"
     assert [cli(*call.split(), "mlp.onnx")[0] for call in calls] == [0, 0, 0, 2, 2]
+
+
+def test_a_runtime_is_onnxruntime_or_a_function_in_a_file(cli, tmp_path):
+    (tmp_path / "kernel.py").write_text("def relu(feeds):\n    return feeds['x'].clip(min=0)\n")
+    assert cli("check", "clip.onnx", "--runtime", "onnxruntime")[0] == 0
+    assert cli("check", "demo:mlp", "--runtime", "onnxruntime")[0] == 0
+    assert cli("check", "relu.onnx", "--runtime", "kernel.py:relu")[0] == 0
+    assert cli("check", "clip.onnx", "--runtime", "kernel.py:relu", "--counterexample", "bad.npz")[0] == 1
+    assert np.load("bad.npz")["x"].max() > 6
+    for wrong in (["--runtime", "tensorrt"], ["relu.onnx", "--runtime", "onnxruntime"], []):
+        status, _, error = cli("check", "clip.onnx", *wrong)
+        assert (status, "--runtime" in error) == (2, True)
+
+
+def test_where_onnxruntime_departs_from_the_model_the_node_is_named(cli):
+    onnx.save(sketch("(int64[4] x) => (int64[4] y)", "a = Abs(x) [power] p = Pow(a, $5) y = Neg(p)"), "power.onnx")
+    status, printed, _ = cli("check", "power.onnx", "--runtime", "onnxruntime")
+    assert (status, "first at  power" in printed) == (1, True)
+
+
+def test_max_error_accepts_a_stated_loss(cli):
+    onnx.save(sketch(F, "s = Add(x, $300.0) y = Sub(s, $300.0)"), "wide.onnx")
+    onnx.save(sketch(F, "s = Add(x, $300.0) h = Cast<to=10>(s) t = Cast<to=1>(h) y = Sub(t, $300.0)"), "half.onnx")
+    line = "check", "wide.onnx", "half.onnx", "--range", "x=-4:4"
+    assert [cli(*line, *more)[0] for more in ((), ("--max-error", 0.5), ("--max-error", -1))] == [1, 0, 2]

@@ -7,16 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from npulab.equiv.inputs.settings import Settings
 from npulab.equiv.layers.dumps.band import Judgement, against_noise
 from npulab.equiv.layers.dumps.device import Device
 from npulab.equiv.layers.dumps.rounding import coarsest
 from npulab.equiv.layers.dumps.tensors import Dumped, is_reshaped
 from npulab.equiv.layers.dumps.verdict import FAULTS, DumpVerdict
+from npulab.equiv.layers.dumps.wrong import spell_wrong, worst_element
 from npulab.equiv.layers.masks import mask_carriers
-from npulab.equiv.layers.measures import Distance, Fit, flat
+from npulab.equiv.layers.measures import Distance, Fit
 from npulab.equiv.layers.rows import Layer, Layers, counted, listed
 from npulab.equiv.levels.holders import spelled_out
 from npulab.equiv.tuning import GROSS
@@ -129,23 +128,12 @@ class _Judge:
     def _difference(
         self, row: Layer, layer: Sequence[Node], expected: Array, array: Array, judgement: Judgement
     ) -> Difference:
-        places = judgement.places
-        ours, theirs = flat(expected)[places], flat(array)[places]
-        gaps = np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf)
-        worst = int((gaps / judgement.bands if judgement.bands.all() else gaps).argmax())
-        index = tuple(map(int, np.unravel_index(places[worst], array.shape)))
-        kind, detail = "value", f"{places.size:,} of {counted(array.size, 'element')} wrong"
-        if 1 < places.size < array.size:
-            spans = [(int(axis.min()), int(axis.max()) + 1) for axis in np.unravel_index(places, array.shape)]
-            box = [":" if end - start == size else f"{start}:{end}" for (start, end), size in zip(spans, array.shape)]
-            detail += f", all in [{', '.join(box)}]" if set(box) != {":"} else ""
+        difference = worst_element("value", row.value, expected, array, judgement.places, judgement.bands)
         if node := self._overflowing(layer, row):
             size, narrow = self.device.too_large[node], self.device.precisions[node]
-            kind, detail = "overflow", f"{detail}; {node.name} reaches {size:.3g}, which {narrow.name} cannot hold"
-        elif np.isinf(theirs[worst]) and np.isfinite(ours[worst]):
-            kind = "overflow"
-        band = float(judgement.bands[worst]) or None
-        return Difference(kind, detail, row.value, index, expected[index].item(), array[index].item(), band)
+            detail = f"{difference.detail}; {node.name} reaches {size:.3g}, which {narrow.name} cannot hold"
+            return replace(difference, kind="overflow", detail=detail)
+        return difference
 
     def _overflowing(self, layer: Sequence[Node], row: Layer) -> Node | None:
         """A kernel may be wider inside than its dump, so a large inner value explains only a gross error."""
@@ -189,7 +177,7 @@ class _Judge:
         verdict = replace(verdict, layers=rows, unmatched=tuple(naming.unmatched))
         if self.faults:
             location, difference = self.faults[0].location, self.faults[0].difference
-            verdict = replace(verdict, status="different", reason=_spell(difference), difference=difference)
+            verdict = replace(verdict, status="different", reason=spell_wrong(difference), difference=difference)
             feeds = {name: self.dumped[name].astype(self.graph.values[name].dtype) for name in self.dumped.inputs}
             return replace(verdict, location=location, suspects=self.faults[0].suspects, counterexample=feeds or None)
         outputs = {value.name for value in self.graph.outputs}
@@ -215,12 +203,3 @@ class _Judge:
         ):
             notes.append(f"the dump does not reach the output {listed(absent)}")
         return tuple(notes)
-
-
-def _spell(difference: Difference) -> str:
-    if difference.index is None:
-        return f"{difference.name}: {difference.detail}"
-    dumped, expected = (f"{x:.9g}" if isinstance(x, float) else str(x) for x in (difference.after, difference.before))
-    band = f" (noise band {difference.band:.2g})" if difference.band else ""
-    element = f"{difference.name}{list(difference.index) or ''}"
-    return f"{element} is {dumped} and should be {expected}{band}; {difference.detail}"

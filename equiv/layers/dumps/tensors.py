@@ -18,7 +18,10 @@ from npulab.support.errors import InputError
 class Dumped(Mapping[str, Array]):
     """The tensors that can serve as operands. Only the graph's inputs are held; the rest are read when asked for."""
 
-    def __init__(self, graph: Graph, source: Mapping[str, Any], inputs: Mapping[str, Array]) -> None:
+    def __init__(
+        self, graph: Graph, source: Mapping[str, Any], inputs: Mapping[str, Array], as_stored: bool = False
+    ) -> None:
+        """With `as_stored`, no tensor counts as narrower than its dtype."""
         self.graph, self._source = graph, source
         if strange := [key for key in source if not isinstance(key, str)]:
             raise InputError(f"a dump's keys must be the names of values, not {strange[0]!r}")
@@ -29,7 +32,7 @@ class Dumped(Mapping[str, Array]):
         self.widened: list[str] = []
         self._sizes: dict[str, int] = {}
         names, keys = [value.name for value in graph.inputs], self.naming.keys
-        self._survey([name for name in keys if name not in names])
+        self._survey([name for name in keys if name not in names], as_stored)
         dumped = {name: self._input(graph.values[name]) for name in names if name in keys and name not in inputs}
         self.inputs = {**graph.defaults, **dumped, **inputs}
         for name, array in self.inputs.items():
@@ -73,7 +76,7 @@ class Dumped(Mapping[str, Array]):
     def __len__(self) -> int:
         return len(self.shapes)
 
-    def _survey(self, names: list[str]) -> None:
+    def _survey(self, names: list[str], as_stored: bool) -> None:
         """Tools often store 16-bit results as float32. That is believed of a dump, and never of a few tensors in it."""
         fitting: dict[str, list[DType]] = {}
         votes: list[DType] = []
@@ -81,7 +84,7 @@ class Dumped(Mapping[str, Array]):
             array, value = self.stored(name), self.graph.values[name]
             self.shapes[name], self.dtypes[name] = array.shape, array.dtype
             self._bind(value, array.shape)
-            if array.dtype in dtypes.REALS and array.itemsize > 2 and not value.is_constant:
+            if array.dtype in dtypes.REALS and array.itemsize > 2 and not value.is_constant and not as_stored:
                 fitting[name] = [dtype for dtype in (dtypes.BFLOAT16, dtypes.FLOAT16) if _fits(array, dtype)]
                 some = array.flat[:: max(array.size // 1021, 1)]
                 if np.unique(some[some % 1 > 0]).size >= tuning.TELLING_FRACTIONS:

@@ -1,0 +1,183 @@
+"""A function from inputs to outputs under test, with the graph as the reference."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from onnx_oracle import session
+from replay import graph, oracle, sketch
+
+import npulab
+from npulab.frontends.onnx import to_onnx
+from npulab.testing import assert_equivalent
+
+PRODUCT = sketch("(float[m,k] a, float[k,n] b) => (float[m,n] y)", "y = MatMul(a, b)")
+ROW_MAX = sketch("(float[3,n] x) => (float[3,1] y)", "y = ReduceMax(x, $[1])")
+F = "(float[16,8] x) => (float[16,8] y)"
+
+
+def tiled_product(tile, fault=None):
+    def run(feeds):
+        a, b = feeds["a"], feeds["b"]
+        (m, k), n = a.shape, b.shape[1]
+        y = np.zeros((m, n), np.float32)
+        for start in range(0, k, tile):
+            if not (fault == "a tail of one is dropped" and start and k - start == 1):
+                y += a[:, start : start + tile] @ b[start : start + tile]
+        rows, columns = m // tile * tile, n // tile * tile
+        if fault == "the rows' tail is a little off" and rows:
+            y[rows:] *= 1.001
+        if fault == "the corner is not written" and rows and columns:
+            y[rows:, columns:] = 0
+        if fault == "a last full tile is taken for empty" and n == columns:
+            y[:, -tile:] = 0
+        return y
+
+    return run
+
+
+def test_a_tiled_kernel_that_sums_in_another_order_is_equivalent():
+    verdict = npulab.check(npulab.load(PRODUCT), tiled_product(64))
+    assert (verdict.status, verdict.proved) == ("equivalent", False)
+    assert all(high > 1024 for _, high in verdict.coverage.sizes.values())
+
+
+@pytest.mark.parametrize(
+    ("fault", "tile"),
+    [
+        ("a tail of one is dropped", 256),
+        ("the rows' tail is a little off", 48),
+        ("the corner is not written", 128),
+        ("a last full tile is taken for empty", 64),
+    ],
+)
+def test_a_kernel_that_is_wrong_only_in_a_tiles_tail_is_different(fault, tile):
+    verdict = npulab.check(npulab.load(PRODUCT), wrong := tiled_product(tile, fault))
+    assert verdict.status == "different"
+    feeds = verdict.counterexample
+    expected = oracle(PRODUCT, feeds)[0]
+    assert np.allclose(tiled_product(tile)(feeds), expected, rtol=1e-4, atol=1e-4)
+    assert not np.allclose(wrong(feeds), expected, rtol=1e-4, atol=1e-4)
+    assert verdict.difference.before == pytest.approx(expected[verdict.difference.index], rel=1e-4, abs=1e-4)
+
+
+def test_the_reason_shows_where_the_wrong_elements_lie():
+    verdict = npulab.check(npulab.load(PRODUCT), tiled_product(16, "the rows' tail is a little off"))
+    assert "all in [16:17, :]" in verdict.reason
+
+
+def test_zeros_in_the_padding_of_a_later_tile_show_on_negative_values():
+    def row_max(feeds):
+        n = feeds["x"].shape[1]
+        return np.pad(feeds["x"], [(0, 0), (0, -n % 128 if n > 128 else 0)]).max(1, keepdims=True)
+
+    assert (npulab.check(npulab.load(ROW_MAX), row_max).counterexample["x"] <= 0).all()
+    assert npulab.check(npulab.load(ROW_MAX), row_max, sizes={"n": (1, 128)})
+
+
+def test_the_graphs_own_thresholds_and_branches_are_aimed_at():
+    body = """c = Equal(rate, $16000) y = If(c) <then_branch = t () => (float[4] p) { p = Tanh(x) },
+        else_branch = e () => (float[4] q) { q = Abs(x) }>"""
+    model = graph("(float[4] x, int64 rate) => (float[4] y)", body)
+    assert npulab.check(model, lambda f: np.tanh(f["x"]) if f["rate"] == 16000 else abs(f["x"]))
+    assert npulab.check(model, lambda f: abs(f["x"])).counterexample["rate"] == 16000
+    step = graph(F, "c = Greater(x, $2.5) y = Where(c, x, $0.0)")
+    assert npulab.check(step, lambda f: np.where(f["x"] > 2.5, f["x"], 0))
+    assert npulab.check(step, lambda f: np.where(f["x"] >= 2.5, f["x"], 0)).status == "different"
+
+
+def test_a_softmax_that_does_not_subtract_the_maximum_overflows():
+    def softmax(feeds):
+        powers = np.exp(feeds["x"])
+        return powers / powers.sum(-1, keepdims=True)
+
+    with np.errstate(all="ignore"):
+        assert npulab.check(graph(F, "y = Softmax(x)"), softmax).status == "different"
+    assert npulab.check(graph(F, "y = Softmax(x)"), softmax, ranges={"x": (-20, 20)})
+
+
+@pytest.mark.parametrize("stored", ["float16", "float32"])
+def test_a_runtime_that_rounds_to_float16_needs_a_stated_error(stored):
+    def halved(feeds):
+        return np.tanh(feeds["x"]).astype("float16").astype(stored)
+
+    tanh, ranges = graph(F, "y = Tanh(x)"), {"x": (0.01, 4)}
+    statuses = [npulab.check(tanh, halved, max_error=most, ranges=ranges).status for most in (None, 1e-5, 1e-3)]
+    assert statuses == ["different", "different", "equivalent"]
+
+
+def test_a_float16_graph_may_be_computed_wider_inside():
+    model = graph("(float16[64,64] x) => (float16[64,64] y)", "a = Add(x, x) b = Mul(a, x) y = Sub(b, x)")
+    with np.errstate(over="ignore"):
+        assert npulab.check(model, lambda f: (2 * f["x"].astype("f") ** 2 - f["x"]).astype("float16"))
+
+
+def test_nan_counts_only_when_asked_for():
+    relu = graph(F, "y = Relu(x)")
+    statuses = [npulab.check(relu, lambda f: np.fmax(f["x"], 0), special).status for special in (False, True)]
+    assert statuses == ["equivalent", "different"]
+
+
+def test_exact_allows_no_rounding():
+    third = graph(F, "y = Div(x, $3.0)")
+    assert npulab.check(third, lambda f: f["x"] / np.float32(3), exact=True)
+    statuses = [npulab.check(third, lambda f: f["x"] * np.float32(1 / 3), exact=exact).status for exact in (0, 1)]
+    assert statuses == ["equivalent", "different"]
+
+
+def test_an_output_that_was_never_compared_is_inconclusive():
+    model = graph(F, "a = Abs(x) b = Sub($-1.0, a) y = Sqrt(b)")
+    assert npulab.check(model, lambda f: f["x"]).status == "inconclusive"
+
+
+def test_a_runtime_keeps_its_own_jax_settings_and_may_overwrite_its_inputs():
+    def runtime(feeds):
+        assert not jax.config.jax_enable_x64
+        feeds["x"] *= 2
+        return {"i": jnp.argmax(feeds["x"], 1, keepdims=True), "y": feeds["x"], "spare": None}
+
+    assert_equivalent(
+        graph("(float[4,8] x) => (float[4,8] y, int64[4,1] i)", "y = Add(x, x) i = ArgMax<axis=1>(x)"), runtime
+    )
+
+
+def test_a_runtime_that_fails_on_some_inputs_is_different():
+    def runtime(feeds):
+        assert feeds["x"].shape[1] <= 100, "the buffer is full"
+        return feeds["x"].max(1, keepdims=True)
+
+    with pytest.raises(AssertionError, match="only the runtime fails: AssertionError: the buffer is full"):
+        assert_equivalent(ROW_MAX, runtime)
+
+
+@pytest.mark.parametrize(
+    ("runtime", "message"),
+    [
+        (lambda x: x + 1, r"one dict of the inputs \['x'\]"),
+        (lambda feeds: None, "no array of numbers"),
+        (lambda feeds: {"out": feeds["x"]}, "no output named 'y'"),
+        (lambda feeds: (feeds["x"], feeds["x"]), "the runtime gave 2"),
+    ],
+)
+def test_a_function_that_is_no_runtime_of_this_graph_is_refused(runtime, message):
+    with pytest.raises(npulab.InputError, match=message):
+        npulab.check(graph(F, "y = Abs(x)"), runtime)
+
+
+def test_another_shape_is_different():
+    verdict = npulab.check(npulab.load(ROW_MAX), lambda feeds: feeds["x"].max(1))
+    assert "float32[3], and should be float32[3, 1]" in verdict.reason
+
+
+@pytest.mark.parametrize("case", range(6))
+def test_onnxruntime_raises_no_alarm_on_random_graphs(case):
+    model = npulab.fuzz.random_graph(0, case)
+    runtime = session(to_onnx(model))
+    assert npulab.check(model, lambda feeds: runtime.run(None, feeds), sizes=dict.fromkeys(model.symbols, (1, 40)))
+
+
+def test_what_a_runtime_makes_of_an_inner_nan_is_no_fault():
+    model = graph("(float[4,8] x) => (int64[4,1] y)", "r = Sqrt(x) y = ArgMax<axis=1>(r)")
+    with np.errstate(invalid="ignore"):
+        assert npulab.check(model, lambda feeds: np.sqrt(feeds["x"]).argmax(1, keepdims=True))
+        assert npulab.check(model, lambda feeds: np.sqrt(feeds["x"]).argmin(1, keepdims=True)).status == "different"
