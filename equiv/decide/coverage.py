@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from npulab.equiv.align.bodies import Body
 from npulab.equiv.align.bounds import Bound
 from npulab.equiv.align.regions import Region
 from npulab.equiv.decide.means import Decisions, Proved
 from npulab.equiv.decide.plan import Plan
+from npulab.equiv.inputs.pool import Recipe
+from npulab.equiv.inputs.probes import ORDINARY
 from npulab.equiv.inputs.task import Trial
 from npulab.equiv.numeric.runs import Executed
 from npulab.equiv.numeric.terms import Operation, Term
 from npulab.equiv.proof.conditions import Unreachable
 from npulab.equiv.verdict import Coverage, Location
-from npulab.ir import Node, dims
+from npulab.ir import Node, SymDim, dims
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,10 @@ def gaps(plan: Plan, decisions: Decisions, trials: Sequence[Trial]) -> Iterator[
         if (step.node, None) not in executed and _can_give_elements(step, plan):
             yield Gap(f"{step.node.name} gave an empty tensor on every input tried", step.node)
     for bound in (each for each in _unpassed(plan, decisions, trials) if each.is_changed):
-        yield Gap(f"no trial could afford {bound}; bound it, or give a sample of that size", bound.step.node)
+        yield Gap(f"no trial could reach {bound}; bound it, or give a sample of that size", bound.step.node)
+    for name in _never_grown(plan, unproved, trials):
+        size = f"{name} above {plan.base[name]}"
+        yield Gap(f"no integers were found that the first graph accepts with {size}; bound it, or give such a sample")
     for region in _never_compared(plan, decisions, trials):
         yield Gap(f"{plan.task.after.values[region.end].name} was NaN, or lost in noise, on every input tried")
 
@@ -84,8 +90,12 @@ def _unpassed(plan: Plan, decisions: Decisions, trials: Sequence[Trial]) -> list
     proved = {step for each, how in decisions.items() if isinstance(how, Proved) for step in each.pair.changed_steps}
     cases = [trial.case for trial in trials if trial.sample and not trial.outcome.endless]
 
+    @cache
+    def is_tied(source: str | Term) -> bool:
+        return isinstance(source, str) and _is_tied(plan, source, trials)
+
     def passes(source: str | Term, size: int) -> bool:
-        if plan.past_bounds.get((source, size), True) is None:
+        if plan.past_bounds.get((source, size), True) is None and not is_tied(source):
             return True  # the first graph accepts nothing just past it
         if isinstance(source, str):
             return any(case.sizes.get(source, 0) > size for case in cases)
@@ -93,6 +103,25 @@ def _unpassed(plan: Plan, decisions: Decisions, trials: Sequence[Trial]) -> list
 
     unproved = [bound for bound in plan.bounds if bound.step not in proved]
     return [bound for bound in unproved if not any(passes(source, bound.size) for source in bound.sources)]
+
+
+def _is_tied(plan: Plan, name: str, trials: Sequence[Trial]) -> bool:
+    """Whether the shapes leave a symbol free to grow, but it must agree with some input's elements, as a length."""
+    pool, size = plan.pool, plan.base[name]
+    generated = (trial.case for trial in trials if trial.sample and not trial.case.own)
+    if not pool.feeder.has_integers or any(case.sizes.get(name, 0) > size for case in generated):
+        return False
+    grown = Recipe(ORDINARY, pool.clamped({**plan.base, name: size + 1}))
+    return grown.sizes != plan.base and pool.infers_at(grown.sizes) and pool.refuses(grown) and not pool.make(grown)
+
+
+def _never_grown(plan: Plan, regions: Sequence[Region], trials: Sequence[Trial]) -> Iterator[str]:
+    values, tried = plan.task.before.values, [trial.case.sizes for trial in trials if trial.sample]
+    shapes = (values[leaf].shape or () for region in regions for leaf in region.pair.leaves if leaf in values)
+    used = {name for shape in shapes for size in shape if isinstance(size, SymDim) for name in size.symbols}
+    for name, size in plan.base.items():
+        if name in used and all(sizes.get(name, 0) <= size for sizes in tried) and _is_tied(plan, name, trials):
+            yield name
 
 
 def _never_compared(plan: Plan, decisions: Decisions, trials: Sequence[Trial]) -> list[Region]:

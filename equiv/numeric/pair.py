@@ -11,7 +11,7 @@ from npulab.equiv.numeric.control import TooManyRoundsError
 from npulab.equiv.numeric.runs import Perturbed, holds_rounded_numbers, may_be_rounded
 from npulab.equiv.numeric.terms import Arrays, Operation, Runner, Term, cone, declared, evaluate, read
 from npulab.ir import Array, Node, Trait, Value, has_trait
-from npulab.ir.analysis.discontinuity import is_discontinuous
+from npulab.ir.analysis.discontinuity import can_flip, is_discontinuous
 from npulab.ir.core import dtypes
 from npulab.ir.core.graph import fingerprint
 from npulab.support.errors import ExecutionError
@@ -72,10 +72,7 @@ class Pair:
     @cached_property
     def can_flip(self) -> bool:
         """Whether rounding noise can grow into a whole step somewhere in what changed."""
-        nodes = [*(step.node for step in self.changed_steps), *_nodes_within(self.changed_steps)]
-        return any(
-            is_discontinuous(node) and any(value.dtype in dtypes.REALS for value in node.operands) for node in nodes
-        )
+        return any(can_flip(step.node) for step in self.changed_steps)
 
     @cached_property
     def adds(self) -> bool:

@@ -24,6 +24,7 @@ from npulab.equiv.numeric.runs import Traced, Watched
 from npulab.equiv.numeric.terms import cone
 from npulab.equiv.verdict import Difference
 from npulab.ir import Array, dims
+from npulab.ir.analysis.discontinuity import can_flip
 from npulab.ir.core import dtypes
 from npulab.support.errors import ExecutionError, LimitError
 
@@ -38,11 +39,12 @@ class Reference:
         self.outputs = task.whole.run(sample.case.feeds, traced)[0]
         self.executed = frozenset(traced.executed)
 
-    def is_undefined(self, output: int) -> bool:
-        """Whether it follows from a step that ONNX leaves open on these operands, so that it proves nothing."""
-        watched = self._watched
-        steps = cone([self.task.whole.before[output]], lambda term: False)[0]
-        return not {*watched.undefined_casts, *watched.rounded_nans}.isdisjoint(steps)
+    def is_undefined(self, name: str) -> bool:
+        """Whether a value follows from a step that ONNX leaves open on these operands, so that it proves nothing."""
+        steps = cone([self.task.before.terms[name]], lambda term: False)[0]
+        if not any(can_flip(step.node) for step in steps):
+            return False
+        return not {*self._watched.undefined_casts, *self._watched.rounded_nans}.isdisjoint(steps)
 
     @cached_property
     def _watched(self) -> Watched:
@@ -56,8 +58,6 @@ def judge_results(reference: Reference, results: Sequence[Array]) -> Outcome:
     for output in sorted(range(len(results)), key=lambda each: turns[graph.outputs[each].name]):
         ours, theirs = reference.outputs[output], results[output]
         difference, is_sharp = judge.compare(graph.outputs[output].name, ours, theirs)
-        if difference and difference.kind != "signature" and reference.is_undefined(output):
-            continue
         if difference:
             outcome.findings.append(Finding(output, difference, PLAIN))
         elif is_sharp and not (ours.size and np.isnan(ours).all()):
@@ -86,6 +86,8 @@ class _Judge:
             return worst_element("special", name, ours, theirs, places), True
         if not (places := np.flatnonzero(~is_same & ~is_special)).size:
             return None, True
+        if self.reference.is_undefined(name):
+            return None, False
         if rules.exact or name not in self.reference.graph.producers:
             return worst_element("inexact" if rules.exact else "value", name, ours, theirs, places), True
         if rules.max_error and relative_error(ours, theirs) < math.inf and distance(theirs, ours) <= rules.max_error:
@@ -109,7 +111,9 @@ class _Judge:
             judged = np.where(np.isnan(ours), exact, judged)
         # The run in the declared dtypes is right too, overflows and all.
         right_runs = chain([ours], _in_time(self._device.perturbed(name, exact.shape)))
-        judgement = against_noise(exact, judged, ours.dtype, right_runs, name in self._masks)
+        judgement = against_noise(
+            exact, judged, ours.dtype, right_runs, name in self._masks, self._device.can_flip(name)
+        )
         if not judgement.places.size:
             return None, judgement.is_sharp
         return worst_element("value", name, exact, theirs, judgement.places, judgement.bands), True

@@ -108,7 +108,8 @@ def _without_a_difference(plan: Plan, trials: Sequence[Trial]) -> Verdict:
     for output, value in enumerate(task.before.graph.outputs):
         if where := _never_compared(output, trials):
             reason = f"{value.name} was NaN, undefined or lost in noise on {where}"
-            return Verdict("inconclusive", reason, coverage=coverage)
+            advice = "where flips spread, as through a deep quantized model, judge a dump or state a max_error"
+            return Verdict("inconclusive", reason, notes=(advice,) * plan.regions[0].pair.can_flip, coverage=coverage)
     if gap := next(gaps(plan, {}, counted), None):
         return Verdict("inconclusive", gap.reason, location=gap.location, coverage=coverage)
     sizes = {tuple(trial.case.sizes.items()) for trial in counted}

@@ -20,6 +20,13 @@ def is_discontinuous(node: Node) -> bool:
     return truncates or has_trait(node, Trait.DISCONTINUOUS)
 
 
+def can_flip(node: Node) -> bool:
+    """Whether a float's last bit can decide a whole step in the node, or in a branch or loop that it holds."""
+    bodies = node.subgraphs.values() if has_trait(node, Trait.CONTROL) else ()
+    nodes = (node, *(inner for body in bodies for inner in body.walk()))
+    return any(is_discontinuous(each) and any(value.dtype in REALS for value in each.operands) for each in nodes)
+
+
 def fragile_values(graph: Graph, outputs_too: bool = False) -> set[str]:
     """The floats that feed a discontinuous op by any path. `outputs_too` says that the graph's results feed one."""
     fragile = {value.name for value in graph.outputs if outputs_too and value.dtype in REALS}

@@ -204,3 +204,16 @@ def test_bounds_that_are_no_mapping_are_refused(option):
     model = graph(LIST, "y = Relu(x)")
     with pytest.raises(npulab.InputError, match=f"{option} must be a dict"):
         npulab.check(model, model, **{option: [("N", (1, 2))]})
+
+
+def test_a_size_that_must_agree_with_an_inputs_elements_is_not_taken_for_fixed():
+    signature = "(float[N] x, int64[1] n) => (float[A] y)"
+    body = "s = Shape(x) t = Mul(s, $1000) d = Sub(t, n) e = Abs(d) z = Gather($[0], e) c = Cast<to=1>(z) a = Add(x, c) y = Slice(a, $[0], $[@])"
+    pair = [graph(signature, body.replace("@", end)) for end in ("40", "50")]
+
+    def status(*lengths, **options):
+        samples = [{"x": np.ones(n, np.float32), "n": np.array([1000 * n])} for n in lengths]
+        return npulab.check(*pair, inputs=samples, **options).status
+
+    assert [status(5), status(5, 9), status(5, 45)] == ["inconclusive", "inconclusive", "different"]
+    assert status(5, 9, sizes={"N": (5, 9)}) == "equivalent"

@@ -26,7 +26,7 @@ class Judgement:
 
 
 def against_noise(
-    expected: Array, dumped: Array, dtype: DType, perturbed: Iterable[Array], has_mask: bool
+    expected: Array, dumped: Array, dtype: DType, perturbed: Iterable[Array], has_mask: bool, can_flip: bool
 ) -> Judgement:
     """`dtype` is what the tensor was rounded to. `perturbed` gives it from other right runs, and is read as needed."""
     a, b = flat(expected), flat(dumped)
@@ -47,13 +47,15 @@ def against_noise(
     if not outside.size:
         return Judgement(outside, floor[outside])
 
+    # A flip is a whole step however small its cause, so where flips spread, a larger nudge gives no margin.
+    safety = tuning.SAFETY * (tuning.NUDGE if can_flip and is_real else 1)
     moves, band, runs = np.zeros(a.size), floor, 0
     for runs, other in enumerate(perturbed, 1):
         np.maximum(moves, _move(a, flat(other), has_mask), out=moves)
         # An algorithm that works on tiles, such as Winograd's, spreads the noise over neighbours.
         some = moves[:: max(moves.size // 1021, 1)]
         typical = np.quantile(np.nan_to_num(some, posinf=0), 0.25) if is_real else 0
-        band = floor + tuning.SAFETY * np.maximum(moves, typical / 2)
+        band = floor + safety * np.maximum(moves, typical / 2)
         outside = outside[gap[outside] > band[outside]]
         far = np.count_nonzero(gap[outside] > tuning.PLAIN_FAULT * band[outside])
         if runs >= tuning.RUNS_FOR_A_PLAIN_FAULT and 4 * far > max(a.size, 1024):

@@ -15,6 +15,7 @@ from npulab.equiv.layers.recompute import Operands, Plan, Recomputation, wide_st
 from npulab.interp.backend.implementation import IMPLEMENTATIONS
 from npulab.interp.step.nodes import widen
 from npulab.ir import Array, DType, Graph, Node, Trait, has_trait
+from npulab.ir.analysis.discontinuity import can_flip
 from npulab.ir.analysis.effects import is_repeatable
 from npulab.ir.core import dtypes
 from npulab.ir.core.types import MAX_CARRIED
@@ -45,6 +46,10 @@ class Device:
     def layer(self, name: str) -> list[Node]:
         """The nodes between a value and the nearest dumped ones."""
         return self.plan.layer(name, self._is_at_hand)
+
+    def can_flip(self, name: str) -> bool:
+        """Whether rounding can grow into a whole step within the value's layer."""
+        return any(map(can_flip, self.layer(name)))
 
     def lack(self, layer: Sequence[Node]) -> str | None:
         """Why the layer cannot be recomputed, if so."""

@@ -103,7 +103,7 @@ class _Judge:
         if expected.dtype not in dtypes.FLOATS and stored in dtypes.REALS:  # whole numbers, stored as floats
             expected = expected.astype(stored).astype(expected.dtype)
         others = self.device.perturbed(name, expected.shape)
-        judgement = against_noise(expected, array, dtype, others, has_mask)
+        judgement = against_noise(expected, array, dtype, others, has_mask, self.device.can_flip(name))
 
         whole, fit = self.device.from_inputs(name), Fit.of(expected, array, stored, has_mask)
         so_far = Distance.of(whole, array, has_mask) if whole is not None and whole.shape == array.shape else None

@@ -339,3 +339,17 @@ def test_names_stay_text(name):
     assert verdict.status == "different" and str(verdict).replace("\n", "").isprintable()
     assert max(map(len, repr(verdict.layers).splitlines())) <= 80
     Page(verdict._repr_html_()).assert_self_contained()
+
+
+def test_flips_that_spread_through_quantized_layers_raise_no_alarm():
+    rng, b, scale = np.random.default_rng(0), npulab.GraphBuilder(), np.float32(1 / 127)
+    x = y = rng.uniform(-1, 1, (512, 64)).astype("f")
+    h = b.input("x", "float32", x.shape)
+    for w in rng.standard_normal((16, 64, 64), np.float32) / 7:
+        h = b.op("DequantizeLinear", b.op("QuantizeLinear", h, scale, np.int8(0)), scale, np.int8(0))
+        h = b.op("Reshape", b.op("Transpose", b.op("Tanh", b.op("MatMul", h, w))), x.shape)
+        y = np.rint(y / scale) * scale
+        y = np.tanh(y[:, :32] @ w[:32] + y[:, 32:] @ w[32:]).T.reshape(x.shape)
+    model = b.build(y=h)
+    assert np.abs(y - npulab.run(model, {"x": x})["y"]).max() > 1e-3
+    assert npulab.check_dump(model, {"x": x, "y": y}).status != "different"
