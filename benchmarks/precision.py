@@ -26,7 +26,6 @@ MODELS = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "resnet50_ts": None,
     "dinov2_small_ts": None,
-    "distilgpt2_ts": "distilbert/distilgpt2",
 }
 GIVEN_TEXTS = [
     "translate English to German: The house is wonderful, and the garden behind it is larger than it looks.",
