@@ -35,3 +35,11 @@ def with_scaled_constant(model, node_name, factor, position=1):
     node.input[position] = f"{node_name}/planted"
     model.graph.initializer.append(numpy_helper.from_array(np.asarray(old * factor, old.dtype), node.input[position]))
     return model
+
+
+def doubled_scales(model):
+    """For each weight's scale, the module that it belongs to, and what makes the model with that scale doubled."""
+    scales = {tensor.name for tensor in model.graph.initializer if tensor.name.endswith("_scale")}
+    for node in model.graph.node:
+        if len(node.input) > 1 and node.input[1] in scales:
+            yield node.name.rpartition("/")[0], lambda node=node: with_scaled_constant(model, node.name, 2)

@@ -22,8 +22,8 @@ TELLING_FRACTIONS = 16
 
 # So many elements of each value find the few that are worth comparing whole.
 SKETCH, FINALISTS = 1024, 3
-# A gap is the angle between two tensors, plus this times the logarithm of their lengths' ratio. A wrong scale must
-# weigh less than a missing bias does, or the fault would move to the next node.
+# In choosing a match, a wrong length counts this much beside a wrong direction. A wrong scale must weigh less than a
+# missing bias does, or the fault would move to the next node.
 SCALE_WEIGHT = 0.15
 # Gaps below this are float32's noise, and count as equal.
 LEAST_GAP = 1e-6
@@ -37,12 +37,14 @@ SMALL_GAP = 2e-3
 ROUNDINGS = 16
 # A rewrite that moves a factor or a bias undoes it within so many products.
 HORIZON = 3
-# Of the earlier gaps that are at least this share of the new one, the largest few are tried.
-SUSPECT_SHARE, MOST_SUSPECTS = 0.2, 3
+# Of the earlier gaps that are at least this share of the new one, the latest few and the largest few are tried.
+SUSPECT_SHARE, MOST_SUSPECTS = 0.2, 4
 # Eight bits seldom cost a layer this much.
-LARGE_GAP = 0.08
+LARGE_GAP = 0.15
 # An earlier match was false if, without it, the new gap shrinks to this share.
 UNDONE = 0.7
+# A layer that adds so many times the outputs' error does no harm on these inputs.
+ABSORBED = 1000
 # Loops are unrolled up to so many nodes; a longer one is one layer.
 MOST_UNROLLED = 4000
 # The reference's values beyond so many bytes wait in a temporary file.

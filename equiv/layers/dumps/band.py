@@ -38,8 +38,9 @@ def against_noise(
     size = np.nan_to_num(np.abs(a), posinf=0)
     if is_real:
         limits, unit = dtypes.info(dtype), unit_of(dtype)
-        flushed = (b == 0) | (dtype != dtypes.FLOAT16)
-        floor = 4 * unit * size + np.where(flushed, 4 * float(limits.tiny), float(limits.smallest_subnormal))
+        # Float16's subnormal numbers are large enough to matter, so those alone may be flushed, and none beside them.
+        least = np.where(b == 0, float(limits.tiny), float(limits.smallest_subnormal))
+        floor = 4 * unit * size + (least if dtype == dtypes.FLOAT16 else 4 * float(limits.tiny))
     else:
         unit, floor = 0, np.zeros(a.size)
         gap[~agree & (gap == 0)] = 1

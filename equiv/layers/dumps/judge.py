@@ -121,7 +121,8 @@ class _Judge:
         if is_computed and any(other.shape != expected.shape for other in self.device.perturbed(row.value)):
             return replace(row, verdict="drowned", note=f"{shapes}, but rounding decides that")
         self.dumped.discard(row.value)
-        if array.ndim != expected.ndim and array.size >= expected.size:
+        is_channels_last = expected.ndim > 3 and array.shape == expected.transpose(0, *range(2, expected.ndim), 1).shape
+        if is_channels_last or (array.ndim != expected.ndim and array.size >= expected.size):
             return replace(row, verdict="unjudged", note=f"{shapes}; convert it from the device's layout")
         return self._wrong(row, layer, Difference("signature", shapes, row.value))
 
@@ -172,7 +173,7 @@ class _Judge:
     def verdict(self) -> DumpVerdict:
         rows, naming = self.rows, self.dumped.naming
         error = max((row.added or 0 for row in rows if row.verdict in ("ok", *FAULTS)), default=0.0)
-        right = [row for row in rows if row.verdict == "ok" and row.node]
+        right = [row for row in rows if row.verdict == "ok" and row.node and row.low is not None]
         verdict = DumpVerdict("inconclusive", "", error=error, notes=self._notes(), coverage=Coverage(inputs=1))
         verdict = replace(verdict, layers=rows, unmatched=tuple(naming.unmatched))
         if self.faults:
@@ -186,7 +187,7 @@ class _Judge:
             more = f", nor could {len(doubts) - 1:,} more" * (len(doubts) > 1)
             return replace(verdict, reason=f"{doubts[0].value} could not be judged{more}: {doubts[0].note}")
         if not right:
-            return replace(verdict, reason="nothing in the dump is the result of one of the graph's nodes")
+            return replace(verdict, reason="no number in the dump is the result of one of the graph's nodes")
         kinds = " and ".join(sorted({row.dtype for row in right if "float" in row.dtype}))
         reason = f"{kinds} rounding explains" if kinds else "nothing is wrong in"
         return replace(verdict, status="equivalent", reason=f"{reason} {counted(len(right), 'tensor')}")

@@ -7,6 +7,7 @@ from tempfile import TemporaryFile
 
 import numpy as np
 
+from npulab.equiv.layers import tuning
 from npulab.equiv.layers.graphs.matching import match_values
 from npulab.equiv.layers.graphs.measuring import Measured, measure
 from npulab.equiv.layers.graphs.reference import Match, Reference
@@ -59,6 +60,8 @@ def compare_layers(
                 if name in errors:
                     errors[name] = max(errors[name], measured.so_far.relative)
     rows = Layers(each.row.measured(each.added, each.so_far, each.fit) for each in totals.values())
+    if max(row.added or 0 for row in rows) > tuning.ABSORBED * max(*errors.values(), tuning.LEAST_GAP):
+        notes.append("next to nothing of the largest added error reaches the outputs")
     return Diff(errors, rows, _location(rows, reference), len(samples), notes=tuple(notes))
 
 

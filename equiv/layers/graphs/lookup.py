@@ -30,8 +30,15 @@ class Place(NamedTuple):
 
 class Found(NamedTuple):
     match: Match
-    gap: float
-    is_twin: bool = False
+    # The chord between the two tensors' directions, and the logarithm of their lengths' ratio.
+    turn: float
+    stretch: float
+    is_twin: bool
+
+    @property
+    def gap(self) -> float:
+        """The relative error while that is small, but the same whichever tensor is the longer."""
+        return math.hypot(self.turn, self.stretch)
 
 
 def is_product(node: Node) -> bool:
@@ -59,17 +66,20 @@ class Lookup:
     def follows(self, name: str, sources: Collection[str]) -> bool:
         return bool(self._ancestors[name] & self._bits(sources))
 
-    def gap(self, match: Match, array: Array, has_mask: bool) -> float:
-        """About the relative error, while that is small. Elements that overflowed are left out."""
+    def weigh(self, match: Match, array: Array, has_mask: bool, is_twin: bool = False) -> Found:
+        """Elements that overflowed are left out."""
         expected = match.array(self.reference, array.shape)
         if expected is None:
-            return math.inf
+            return Found(match, math.inf, 0, is_twin)
         if array.dtype not in dtypes.REALS:
-            return Distance.of_labels(expected, array).relative
+            return Found(match, Distance.of_labels(expected, array).relative, 0, is_twin)
         sums = Distance.of(expected, array, has_mask or match.name in self.reference.masks)
         if sums.unlike and not sums.count:
-            return math.inf
-        return float(_gaps(*map(np.float64, (sums.reference_squares, sums.squares, sums.error_squares))))
+            return Found(match, math.inf, 0, is_twin)
+        turn, stretch = _turns_and_stretches(
+            *np.array([[sums.reference_squares], [sums.squares], [sums.error_squares]])
+        )
+        return Found(match, turn.item(), stretch.item(), is_twin)
 
     def best(
         self, array: Array, has_mask: bool, place: Place, twins: Collection[str], taken: Container[str], strict: bool
@@ -94,8 +104,10 @@ class Lookup:
             finalists = list(map(Match, twins))
         elif not finalists and twins:  # its numbers are wrong altogether
             finalists = [Match(min(twins, key=lambda name: (name in taken, self.order[name])))]
-        found = [Found(match, self.gap(match, array, has_mask), match.name in twins) for match in finalists]
-        return min(found, key=lambda each: rank(each.match, each.gap), default=None)
+        found = [self.weigh(match, array, has_mask, match.name in twins) for match in finalists]
+        return min(
+            found, key=lambda each: rank(each.match, each.turn + tuning.SCALE_WEIGHT * each.stretch), default=None
+        )
 
     def _alike(
         self, array: Array, axes: tuple[int, ...] | None, has_mask: bool, place: Place, twins: Collection[str]
@@ -117,7 +129,8 @@ class Lookup:
         masks = np.array([has_mask or name in self.reference.masks for name in names])[:, None]
         counted = np.isfinite(a) & np.isfinite(b) & ~(masks & masked_in_both(a, b))
         a, b, counts = np.where(counted, a, 0), np.where(counted, b, 0), counted.sum(1)
-        gaps = _gaps(_dot(a, a), _dot(b, b), _dot(a - b, a - b))
+        turns, stretches = _turns_and_stretches(_dot(a, a), _dot(b, b), _dot(a - b, a - b))
+        gaps = turns + tuning.SCALE_WEIGHT * stretches
         # Many unrelated values are all zeros, or the same whole number.
         is_telling = (np.ptp(b, axis=1) > 0) | (b % 1 != 0).any(1)
         is_aligned = _dot(a, b) > tuning.WEAK_CORRELATION * np.sqrt(_dot(a, a) * _dot(b, b))
@@ -150,11 +163,10 @@ class Lookup:
         return bits
 
 
-def _gaps(reference_squares: Array | np.float64, squares: Array | np.float64, errors: Array | np.float64) -> Array:
-    """The chord between the tensors' directions, plus a smaller part for their lengths."""
+def _turns_and_stretches(reference_squares: Array, squares: Array, errors: Array) -> Array:
     a, b = np.sqrt(reference_squares), np.sqrt(squares)
-    gaps = np.sqrt(np.maximum(errors - (a - b) ** 2, 0) / (a * b)) + tuning.SCALE_WEIGHT * np.abs(np.log(b / a))
-    return np.where(errors == 0, 0, np.nan_to_num(gaps, nan=np.inf, posinf=np.inf))
+    both = np.stack([np.sqrt(np.maximum(errors - (a - b) ** 2, 0) / (a * b)), np.abs(np.log(b / a))])
+    return np.where(errors == 0, 0, np.nan_to_num(both, nan=np.inf, posinf=np.inf))
 
 
 def _dot(a: Array, b: Array) -> Array:

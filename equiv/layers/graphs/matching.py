@@ -56,9 +56,9 @@ class _Matcher:
         self.handed = Handed(reference, feeds)
         self._go_back_to(0)
         # The values that stand for nothing, though they look as if they did; and those that may match a twin alone.
-        # Integers cast to floats still lack their scale, and nothing could undo a false match of what no node reads.
+        # Integers cast to floats still lack their scale.
         self.barred: set[str] = set()
-        self.strict = {name for name in self.names if not self.graph.consumers[name] or self._is_cast_of_codes(name)}
+        self.strict = {name for name in self.names if self._is_cast_of_codes(name)}
         self._by_op: dict[str, list[Node]] = defaultdict(list)
         for node in reference.graph.nodes:
             self._by_op[node.op].append(node)
@@ -107,8 +107,7 @@ class _Matcher:
         if array is None:
             return None
         if name in self.ports:
-            match = Match(self.ports[name])
-            return Found(match, self.lookup.gap(match, array, name in self.masks))
+            return self.lookup.weigh(Match(self.ports[name]), array, name in self.masks)
         if not array.size:
             return None
         matches, taken = self.matches, self.taken
@@ -118,7 +117,9 @@ class _Matcher:
         places = self._places(name, matches)
         original = self._original(name, matches)
         twins = self._twins(name, array, matches, taken, places) or ({original} if original else set())
-        return self.lookup.best(array, name in self.masks, places[name], twins, taken, name in self.strict)
+        # Nothing could undo a false match of a value that no node reads.
+        is_strict = name in self.strict or not (twins or self.graph.consumers[name])
+        return self.lookup.best(array, name in self.masks, places[name], twins, taken, is_strict)
 
     def _is_cast_of_codes(self, name: str) -> bool:
         node = self.graph.producers[name]
@@ -183,7 +184,7 @@ class _Matcher:
         def is_twin(other: Node) -> bool:
             if port >= len(other.outputs) or self.reference.shapes.get(other.outputs[port].name) != array.shape:
                 return False
-            orders = [other.operands, other.operands[::-1]][: 1 + has_trait(node, Trait.COMMUTATIVE)]
+            orders = [other.operands, other.operands[::-1]][: 1 + (len(node.operands) == 2)]
             # A bias that was folded in is one more constant.
             extra = (*node.operands[len(other.operands) :], *other.operands[len(node.operands) :])
             return (
@@ -202,28 +203,36 @@ class _Matcher:
         if self.graph.values[name].dtype not in dtypes.REALS or not self.suspects:
             return set()
         gap, match = (found.gap, found.match.name) if found else (math.inf, None)
-        # Exp, say, looks like the Softmax that it becomes, and the step from one to the other leaves that as it is.
-        forerunners = [
-            each for each, own in self.suspects.items() if self.matches[each] == match and gap < tuning.UNDONE * own
-        ]
+        # A step can hide a false match, by giving the same with it as without. Exp looks like the Softmax that it
+        # becomes; and a norm takes no notice of a mean that a rewrite has moved.
+        hidden = [e for e, own in self.suspects.items() if self.matches[e] == match and gap < tuning.UNDONE * own]
+        hidden += self._normalized(name)
         # A quantizer or a Cast that gives its operand back undoes nothing.
         is_copy = match is not None and match == self._original(name, self.matches) and gap < tuning.LARGE_GAP
         may_undo = gap > self._rounding(name) and not is_copy
-        recent = self._recent(name) if may_undo or forerunners else {}
-        for each in forerunners:
-            if each in recent and (false := self._undone(name, [each], recent, math.inf)):
+        recent = self._recent(name) if may_undo or hidden else {}
+        for each in hidden:
+            if each in recent and (false := self._undone(name, [each], recent, 2 * max(gap, self._rounding(name)))):
                 return false
         least = tuning.SUSPECT_SHARE * min(gap, 1)
         large = [each for each in recent if may_undo and self.suspects.get(each, 0) > least]
-        large.sort(key=self.suspects.__getitem__, reverse=True)
         together = self._undone(name, large, recent, gap) if large else set()
         # One run without them all clears a stretch of mere noise, but a real fault among them would hide a false match.
-        if len(large) > 1 and (together or self.suspects[large[0]] > tuning.LARGE_GAP):
-            for count in range(1, min(len(large), tuning.MOST_SUSPECTS + 1)):
-                for doubted in {(large[count - 1],): None, tuple(large[:count]): None}:
-                    if false := self._undone(name, doubted, recent, gap):
-                        return false
+        if len(large) > 1 and (together or min(gap, max(map(self.suspects.__getitem__, large))) > tuning.LARGE_GAP):
+            latest = [tuple(large[-count:]) for count in range(1, len(large))][: tuning.MOST_SUSPECTS]
+            largest = [(each,) for each in sorted(large, key=self.suspects.__getitem__)[::-1]][: tuning.MOST_SUSPECTS]
+            for doubted in dict.fromkeys(latest + largest):
+                if false := self._undone(name, doubted, recent, gap):
+                    return false
         return together
+
+    def _normalized(self, name: str) -> list[str]:
+        """The suspects that lead nowhere but into the norm that gives this value."""
+        if not has_trait(self.graph.producers[name], Trait.NORMALIZATION):
+            return []
+        layer = self.plan.layer(name, lambda each, _: each in self.matches or each in self.fixed)
+        read = [value.name for node in layer for value in node.operands]
+        return [each for each in read if each in self.suspects and set(self.graph.consumers[each]) <= set(layer)]
 
     def _undone(self, name: str, doubted: Sequence[str], recent: Mapping[str, frozenset[str]], gap: float) -> set[str]:
         """Compute the value without the doubted matches. If that is clearly better, give those that are false."""
@@ -242,13 +251,11 @@ class _Matcher:
         """The matched values within the horizon behind this one, each with the suspects that are behind it."""
         products, nodes = {name: 0}, []
         for node in reversed(self.graph.nodes[: self.plan.places[self.graph.producers[name]] + 1]):
-            counts = [products[value.name] for value in node.outputs if value.name in products]
-            if counts and min(counts) <= tuning.HORIZON:
-                nodes.append(node)
-                count = min(counts) + is_product(node)
-                products |= {
-                    v.name: min(count, products.get(v.name, count)) for v in node.operands if v.name not in self.fixed
-                }
+            # The longest way counts, or a residual stream would bring every layer near.
+            if counts := [products[value.name] for value in node.outputs if value.name in products]:
+                nodes += [node] * (max(counts) <= tuning.HORIZON)
+                for each in {value.name for value in node.operands} - self.fixed:
+                    products[each] = max(max(counts) + is_product(node), products.get(each, 0))
         behind: dict[str, frozenset[str]] = {}
         for node in reversed(nodes):
             operands = [value.name for value in node.operands if value.name in behind]

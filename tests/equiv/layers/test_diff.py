@@ -137,6 +137,10 @@ SPELLINGS = {
         """a = Constant<value_ints=[1]>() m = ReduceMean(x, a) q = Mul(x, x) r = ReduceMean(q, a) n = Mul(m, m)
         v = Sub(r, n) c = Sub(x, m) y = Div(c, v)""",
     ),
+    "shift": (
+        "k = Constant<value_float=0.25>() u = Add(x, k) y = Softmax(u)",
+        "k = Constant<value_float=0.5>() u = Add(x, k) y = Softmax(u)",
+    ),
     "gelu": (
         "y = Gelu(x)",
         """r = Constant<value_float=0.70710678>() h = Constant<value_float=0.5>() o = Constant<value_float=1.0>()
@@ -150,6 +154,31 @@ SPELLINGS = {
 def test_another_spelling_adds_only_rounding(name, way):
     found = npulab.diff(*map(graph, SPELLINGS[name][::way]), FEEDS)
     assert max(row.added for row in found.layers) < 1e-5
+
+
+def test_the_steps_of_a_fused_op_take_no_blame_beside_int8_noise():
+    def gelus(spelled, product):
+        b = npulab.GraphBuilder()
+        h = b.input("x", "float32", X.shape)
+        for at, w in enumerate(WEIGHTS):
+            h = b.op("Sub", b.op("MatMul", h, product(at, w), name=f"product{at}"), 1.5)
+            gate = b.op("Add", b.op("Erf", b.op("Div", h, 2**0.5)), 1.0)
+            h = b.op("Mul", b.op("Mul", h, gate), 0.5) if spelled else b.op("Gelu", h)
+        return b.build(h)
+
+    coarse = gelus(True, lambda at, w: np.rint(w * 24) / (12 if at == 1 else 24))
+    assert blamed(npulab.diff(gelus(False, lambda at, w: w), coarse, FEEDS)) == ["product1"]
+
+
+def test_swapped_operands_are_blamed_on_their_node():
+    graphs = (graph(f"a = Exp(x) b = Cos(x) d = Sub({pair}) y = Tanh(d)") for pair in ("a, b", "b, a"))
+    assert npulab.diff(*graphs, FEEDS).location.value == "d"
+
+
+def test_an_error_that_reaches_no_output_is_said_to_be_so():
+    graphs = (graph(f"k = Constant<value_float={k}>() m = Mul(x, k) y = Sign(m)") for k in (1.0, 2.0))
+    found = npulab.diff(*graphs, FEEDS)
+    assert (found.error, found.location.value) == (0, "m") and "reaches the outputs" in found.notes[0]
 
 
 def test_values_match_in_another_layout():

@@ -353,3 +353,23 @@ def test_flips_that_spread_through_quantized_layers_raise_no_alarm():
     model = b.build(y=h)
     assert np.abs(y - npulab.run(model, {"x": x})["y"]).max() > 1e-3
     assert npulab.check_dump(model, {"x": x, "y": y}).status != "different"
+
+
+@pytest.mark.parametrize("x", [X[:0], np.full_like(X, np.nan)], ids=["empty", "nan"])
+def test_a_dump_without_a_number_is_never_equivalent(x):
+    assert npulab.check_dump(BLOCK, {"x": x, "up": x @ W}).status == "inconclusive"
+
+
+def test_only_subnormal_numbers_may_be_flushed():
+    b = npulab.GraphBuilder()
+    graph, x = b.build(b.op("Softmax", b.input("x", "float32", (8000,)), name="y")), X.ravel().repeat(6)[:8000] / 8
+    y = (np.exp(x) / np.exp(x).sum()).astype("float16")
+    assert npulab.check_dump(graph, {"x": x, "y": y})
+    assert npulab.check_dump(graph, {"x": x, "y": np.zeros_like(y)}).status == "different"
+
+
+def test_an_image_with_its_channels_last_is_unjudged():
+    b = npulab.GraphBuilder()
+    graph, x = b.build(b.op("Tanh", b.input("x", "float32", (1, 4, 24, 16)), name="y")), X.reshape(1, 4, 24, 16)
+    verdict = npulab.check_dump(graph, {"x": x, "y": np.tanh(x).transpose(0, 2, 3, 1)})
+    assert verdict.status == "inconclusive" and "the device's layout" in verdict.reason

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import real_models
-from dumps import with_scaled_constant
+from dumps import doubled_scales
 from onnx_oracle import session
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
@@ -20,14 +20,6 @@ FEEDS = real_models.feeds("minilm", batch=2)
 def minilms():
     models = [onnx.load(real_models.path(name)) for name in ("minilm", "minilm_quantized")]
     return *models, npulab.load(models[0])
-
-
-def doubled_scales(model):
-    """For each weight's scale, the module that it belongs to, and the model with that scale doubled."""
-    scales = {tensor.name for tensor in model.graph.initializer if tensor.name.endswith("_scale")}
-    for node in model.graph.node:
-        if len(node.input) > 1 and node.input[1] in scales:
-            yield node.name.rpartition("/")[0], lambda node=node: with_scaled_constant(model, node.name, 2)
 
 
 def test_the_error_of_int8_minilm_is_onnxruntimes():
