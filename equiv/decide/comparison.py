@@ -42,7 +42,8 @@ def _investigate(task: Task, end_to_end: bool) -> Iterator[Trial | Conclusion]:
     first_suspects = _suspects(decisions)
     # The next ops may undo a difference, so a suspect region grows downstream before it is searched for.
     for _ in range(tuning.WIDENINGS):
-        if not (inner := [each.region for each in _suspects(decisions) if each.stands and not each.region.is_output]):
+        inner = [each.region for each in _suspects(decisions) if each.stands and not each.region.is_output]
+        if not inner or task.outputs_differ:
             break
         alignment = alignment.widened(inner)
         decisions = yield from _decide(grown := Plan(task, alignment.regions), _carried_over(grown, plan, decisions))

@@ -11,6 +11,7 @@ from npulab.equiv.inputs.pool import InputPool
 from npulab.equiv.inputs.samples import Sample, ValueCache
 from npulab.equiv.inputs.settings import Inputs, Ranges, Settings
 from npulab.equiv.inputs.work import Work
+from npulab.equiv.numeric.band import VISIBLE
 from npulab.equiv.numeric.judge import Outcome, Provenance, Rules, judge
 from npulab.equiv.numeric.pair import Pair, RejectedError
 from npulab.equiv.numeric.terms import Side, Terms
@@ -59,6 +60,12 @@ class Task:
         """Whether its elements cost more than a cheap run, or its steps and elements twice that."""
         steps = min(tuning.A_STEP * len(pair.steps), tuning.CHEAP_RUN)
         return self.work(pair)(self.pool.small.case.sizes) - steps > tuning.CHEAP_RUN
+
+    @property
+    def outputs_differ(self) -> bool:
+        """Whether a trial of the whole graphs has shown that already, if not yet plainly."""
+        findings = (trial.outcome.finding for trial in self._trials.values() if trial and trial.pair is self.whole)
+        return any(finding and finding.clarity >= VISIBLE for finding in findings)
 
     def alone(self, pair: Pair, case: Case, screened: bool = False) -> Trial | None:
         """The pair on given values of its leaves; None where the original rejects them."""

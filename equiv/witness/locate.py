@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
+import numpy as np
+
 from npulab.equiv.align.bodies import paired_bodies, twins
 from npulab.equiv.align.matching import Matcher, right_but_for_shape
 from npulab.equiv.align.regions import Alignment, Region
 from npulab.equiv.inputs.samples import Sample
 from npulab.equiv.inputs.task import Task
 from npulab.equiv.numeric.judge import Finding
-from npulab.equiv.numeric.pair import Pair
+from npulab.equiv.numeric.pair import Pair, RejectedError
 from npulab.equiv.numeric.terms import Operation, Side, Term
 from npulab.equiv.verdict import Location
 from npulab.equiv.witness.narrow import narrowest
@@ -31,10 +33,20 @@ def first_fault(task: Task, sample: Sample) -> tuple[Pair, Location] | None:
     for trusting in (False, True):
         for region in alignment.regions:
             if finding := differs(region.pair, trusting):
-                pair, finding = narrowest(alignment, region.pair, differs) or (region.pair, finding)
-                location = locate(alignment, region, pair, finding, right_but_for_shape(pair, sample))
+                pair, finding = narrowest(alignment, region.pair, sample, differs) or (region.pair, finding)
+                sound = right_but_for_shape(pair, sample) | _exact_casts(pair, sample)
+                location = locate(alignment, region, pair, finding, sound)
                 return pair, _within_bodies(task, pair, sample, location)
     return None
+
+
+def _exact_casts(pair: Pair, sample: Sample) -> set[Operation]:
+    """The casts that change no number here, as when a fused op takes its mask as int32."""
+    casts = [step for step in pair.changed_steps if step.node.op == "Cast"]
+    try:
+        return {step for step in casts if np.array_equal(sample[step.reads[0]], sample[step.results[0]])}
+    except RejectedError:
+        return set()
 
 
 def _within_bodies(task: Task, pair: Pair, sample: Sample, location: Location) -> Location:

@@ -6,14 +6,16 @@ from collections.abc import Callable
 
 from npulab.equiv import tuning
 from npulab.equiv.align.regions import Alignment
+from npulab.equiv.inputs.samples import Sample
+from npulab.equiv.numeric.band import relative_error
 from npulab.equiv.numeric.judge import Finding
-from npulab.equiv.numeric.pair import Pair
+from npulab.equiv.numeric.pair import Pair, RejectedError
 from npulab.equiv.numeric.terms import Term, cone
 from npulab.ir.core.graph import fingerprint
 
 
 def narrowest(
-    alignment: Alignment, pair: Pair, differs: Callable[[Pair], Finding | None]
+    alignment: Alignment, pair: Pair, sample: Sample, differs: Callable[[Pair], Finding | None]
 ) -> tuple[Pair, Finding] | None:
     """The earliest two values inside the pair that stand in the same place, and differ already."""
     ends = pair.before[0], pair.after[0]
@@ -23,7 +25,7 @@ def narrowest(
         for new in step.results:
             own = alignment.after.values.get(alignment.origins.get(new, new))
             old = own and alignment.before.terms.get(own.name)
-            if old and old in old_values and _same_op(old, new):
+            if old and old in old_values and (_same_op(old, new) or _are_alike(old, new, sample)):
                 candidates.add((old, new))
     candidates -= {
         (old, new) for old, new in candidates if new in alignment.before.values and _is_beside(old, new, pair)
@@ -33,6 +35,14 @@ def narrowest(
         if (finding := differs(narrow)) and finding.difference.kind != "signature":
             return narrow, finding
     return None
+
+
+def _are_alike(old: Term, new: Term, sample: Sample) -> bool:
+    """A fused op keeps the name of the value that it replaces. Names can also meet by chance, but then not numbers."""
+    try:
+        return relative_error(sample[old], sample[new]) < tuning.RUINED
+    except RejectedError:
+        return False
 
 
 def _is_beside(old: Term, new: Term, pair: Pair) -> bool:

@@ -248,3 +248,10 @@ def test_assert_preserves_gives_the_result_or_a_readable_failure():
         AssertionError, match=r"(?s)'<lambda>' changed the results.*first at.*input +x: float32\[3, 8\]"
     ):
         assert_preserves(lambda _: RELU6, twice)
+
+
+def test_a_fault_is_not_blamed_on_an_exact_cast_before_it_or_on_a_node_after_it():
+    signature, rest = "(int64[8] n, float[8] x) => (float[8] y)", "f = Cast<to=1>(m) y = Mul(f, x)"
+    before = graph(signature, f"m = Min(n, $200) {rest}")
+    after = graph(signature, f"i = Cast<to=6>(n) c = Cast<to=7>(i) d = Min(c, $199) m = Max(d, c) {rest}")
+    assert npulab.check(before, after, ranges={"n": (0, 300)}).location.value == "d"
