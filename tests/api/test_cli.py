@@ -13,7 +13,6 @@ import typer
 from replay import oracle, sketch
 
 import npulab
-from npulab.cli import main
 from npulab.passes.pipeline import builtin_passes
 
 F = "(float[N,8] x) => (float[N,8] y)"
@@ -27,18 +26,10 @@ class ClipToRelu(npulab.RewritePass):
 
 
 @pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def cli(command):
     onnx.save(sketch(F, "i = Identity(x) y = Clip(i, $0.0, $6.0)"), "clip.onnx")
     onnx.save(sketch(F, "y = Relu(x)"), "relu.onnx")
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["npulab", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return (stop.value.code, *capsys.readouterr())
-
-    return call
+    return command
 
 
 def test_help_starts_no_jax():

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import sys
 
 import ml_dtypes
 import numpy as np
@@ -15,7 +14,6 @@ from pictures import texts
 from safetensors.numpy import save_file
 
 import npulab
-from npulab.cli import main
 
 MODEL = parse(
     18,
@@ -32,18 +30,10 @@ TIME = 1682148256368588
 
 
 @pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def cli(command):
     onnx.save(MODEL, "m.onnx")
     np.savez("in.npz", **FEEDS)
-
-    def call(line):
-        monkeypatch.setattr(sys, "argv", ["npulab", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return (stop.value.code, *capsys.readouterr())
-
-    return call
+    return lambda line: command(*line.split())
 
 
 def folder(path, tensors):

@@ -4,22 +4,14 @@ import pytest
 from pictures import Page, oddly_named, stack, texts
 
 import npulab
-from npulab.cli import main
 
 
 @pytest.fixture
-def cli(monkeypatch, capsys, tmp_path):
-    def call(line):
-        monkeypatch.setattr("sys.argv", ["npulab", *line.split()])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    monkeypatch.chdir(tmp_path)
+def cli(command):
     for op in ("Abs", "Neg"):
         b = npulab.GraphBuilder("one")
         npulab.save(b.build(y=b.op(op, b.input("x", "float32", ("n",)), name="only")), f"{op}.npug")
-    return call
+    return lambda line: command(*line.split())
 
 
 def test_show_prints_a_graph_a_layer_or_json(cli):

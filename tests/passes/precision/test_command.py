@@ -1,6 +1,5 @@
 import json
 import os
-import sys
 
 import numpy as np
 import onnx
@@ -9,20 +8,11 @@ import pytest
 import real_models
 
 import npulab
-from npulab.cli import main
 
 
 @pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["npulab", "opt", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return (stop.value.code, *capsys.readouterr())
-
-    return call
+def cli(command):
+    return lambda *arguments: command("opt", *arguments)
 
 
 def save_example(name="norm/square"):
