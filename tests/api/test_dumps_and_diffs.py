@@ -124,7 +124,7 @@ def test_the_command_gives_the_verdict_in_its_status_json_and_csv(cli, tmp_path)
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("check m.onnx", "give a second model"),
+        ("check m.onnx", "a second model, --dump or --runtime"),
         ("check m.onnx m.onnx --dump in.npz", "cannot go with a second model"),
         ("check m.onnx --dump in.npz --exact", "cannot go with --exact"),
         ("check m.onnx m.onnx --csv t.csv", "--csv goes with --dump"),
