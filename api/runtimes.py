@@ -37,7 +37,7 @@ class OnnxRuntime:
     def __call__(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         return _run(self._session, feeds)
 
-    def located(self, verdict: Verdict) -> Verdict:
+    def located(self, verdict: Verdict, precision: str | None = None) -> Verdict:
         """Runs a counterexample again with every value as an output, which makes a dump."""
         if verdict.counterexample is None or verdict.difference is None or verdict.difference.kind == "error":
             return verdict
@@ -46,7 +46,7 @@ class OnnxRuntime:
             tensors = _run(self._showing(inner), verdict.counterexample)
         except Exception:  # its errors have no common class, and the verdict stands without a place
             return verdict
-        dumped = check_dump(self.graph, tensors, verdict.counterexample)
+        dumped = check_dump(self.graph, tensors, verdict.counterexample, precision=precision)
         if dumped.status == "equivalent":
             note = "with every value as an output no node is wrong, so look at the optimizations which that turns off"
             return replace(verdict, notes=(*verdict.notes, note))

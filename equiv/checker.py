@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from numbers import Real
-from typing import final
+from typing import Any, final
 
 from npulab.equiv import tuning
 from npulab.equiv.align.signature import at_the_same_sizes, lines_up, opened, same_opaque_nodes, signature_difference
@@ -18,6 +18,7 @@ from npulab.equiv.inputs.samples import ValueCache
 from npulab.equiv.inputs.settings import Inputs, Ranges, Settings, SizeBounds
 from npulab.equiv.inputs.sizes import symbols_of
 from npulab.equiv.inputs.task import Task
+from npulab.equiv.layers.dumps.rounding import as_precision
 from npulab.equiv.levels.holders import located_in_holders, spelled_out
 from npulab.equiv.levels.memory import in_planned_memory
 from npulab.equiv.levels.tiles import located_in_tiles
@@ -58,11 +59,13 @@ def check(
     budget: float | None = None,
     exact: bool = False,
     max_error: float | None = None,
+    precision: Any = None,
     progress: Progress | None = None,
 ) -> Verdict:
     """Test whether two graphs compute the same. No tolerance is needed: the rounding noise is measured.
 
-    `after` may also be a runtime to test: a function from a dict of input arrays to the outputs.
+    `after` may also be a runtime to test: a function from a dict of input arrays to the outputs. `precision` is
+    the dtype that it computes in, where that is narrower than the graph's.
 
     `special_values` makes NaN, infinity and the sign of zero count. `shapes` sets the main size that is tried.
     `inputs` is a sample of your own, or a list of them, tried beside the generated ones. `ranges` holds generated
@@ -75,11 +78,13 @@ def check(
         raise InputError(f"max_error must be a positive number, and cannot go with exact; it is {max_error!r}")
     if progress is not None and not callable(progress):
         raise InputError(f"progress must be a function that takes a line of text, such as print, not {progress!r}")
+    if precision is not None and (exact or not callable(after)):
+        raise InputError("precision says what a runtime computes in; it cannot go with exact, or with a second graph")
     verify(before)
     settings.validate(before)
     checker, rules = Checker(settings, progress), Rules(exact, special_values, max_error)
     if callable(after):
-        verdict = checker.check_runtime(before, after, rules)
+        verdict = checker.check_runtime(before, after, replace(rules, precision=as_precision(precision)))
     else:
         verify(after)
         quantizes = max_error is not None and _count_quantized(after) > _count_quantized(before)

@@ -20,6 +20,9 @@ def command(
     runtime: Annotated[
         str | None, typer.Option(metavar="NAME", help="Test onnxruntime, or a function given as FILE.py:NAME.")
     ] = None,
+    precision: Annotated[
+        str | None, typer.Option(metavar="float16", help="What the runtime, or the dump's device, computes in.")
+    ] = None,
     shape: options.ShapeOption = None,
     inputs: options.InputsOption = None,
     ranges: options.RangeOption = None,
@@ -46,7 +49,7 @@ def command(
         others = {"a second model": after, "--shape": shape, "--range": ranges, "--size": size, "--exact": exact}
         finer = {"--special-values": special_values, "--budget": budget, "--seed": seed, "--max-error": max_error}
         saved = {"--counterexample": counterexample, "--reduce": reduce, "--runtime": runtime}
-        judge_dump(before, dump, inputs, csv, as_json, {**others, **finer, **saved})
+        judge_dump(before, dump, inputs, precision, csv, as_json, {**others, **finer, **saved})
     if (after is None) == (runtime is None):
         raise InputError("give one thing to compare the model with: a second model, --dump or --runtime")
     if runtime is not None and reduce is not None:
@@ -81,10 +84,11 @@ def command(
             budget=budget,
             exact=exact,
             max_error=max_error,
+            precision=precision,
             progress=show,
         )
         if isinstance(tested, OnnxRuntime):
-            verdict = tested.located(verdict)
+            verdict = tested.located(verdict, precision)
     options.print_json(verdict.to_dict()) if as_json else print(verdict)
     if verdict.counterexample is not None and counterexample:
         verdict.save_counterexample(counterexample)

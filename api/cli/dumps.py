@@ -18,7 +18,13 @@ CsvOption = Annotated[str | None, typer.Option(metavar="FILE.csv", help="Save a 
 
 
 def judge_dump(
-    model: str, dump: str, inputs: list[str] | None, csv: str | None, as_json: bool, others: Mapping[str, object]
+    model: str,
+    dump: str,
+    inputs: list[str] | None,
+    precision: str | None,
+    csv: str | None,
+    as_json: bool,
+    others: Mapping[str, object],
 ) -> NoReturn:
     """`others` has the rest of the command's arguments by name, none of which means anything for a dump."""
     from npulab.files import load
@@ -35,7 +41,7 @@ def judge_dump(
     from npulab.equiv import check_dump
 
     with working("checking") as show:
-        verdict = check_dump(graph, tensors, feeds, progress=show)
+        verdict = check_dump(graph, tensors, feeds, precision=precision, progress=show)
     options.print_json(verdict.to_dict()) if as_json else print(verdict)
     if csv:
         verdict.layers.to_csv(csv)

@@ -18,7 +18,7 @@ from npulab.equiv.numeric.reruns import Reruns, picked, take
 from npulab.equiv.numeric.runs import Executed, Recall, Traced
 from npulab.equiv.numeric.terms import Arrays, cone, declared
 from npulab.equiv.verdict import Difference
-from npulab.ir import Array, dims
+from npulab.ir import Array, DType, dims
 from npulab.ir.core import dtypes
 from npulab.support.errors import ExecutionError
 
@@ -34,6 +34,8 @@ class Rules:
     max_error: float | None = None
     # The second graph quantizes, which rounds in float64 too, so that `max_error` bounds any difference.
     quantizes: bool = False
+    # What a runtime under test computes in, where that is narrower than the graph's dtypes.
+    precision: DType | None = None
     # Spare the wide runs where the declared ones are as close as rounding leaves them. It is for dear pairs that
     # have been judged in full on other inputs, where only an error that can be seen is still of interest.
     screened: bool = False

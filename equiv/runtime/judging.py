@@ -13,9 +13,10 @@ from npulab.equiv.inputs.samples import Sample
 from npulab.equiv.inputs.task import Task
 from npulab.equiv.layers.dumps.band import against_noise
 from npulab.equiv.layers.dumps.device import Device
+from npulab.equiv.layers.dumps.rounding import coarsest
 from npulab.equiv.layers.dumps.tensors import Dumped
 from npulab.equiv.layers.dumps.wrong import worst_element
-from npulab.equiv.layers.masks import mask_carriers
+from npulab.equiv.layers.masks import masks_begin
 from npulab.equiv.numeric.accuracy import distance
 from npulab.equiv.numeric.band import PLAIN, is_close, relative_error
 from npulab.equiv.numeric.deadline import require_time
@@ -80,6 +81,8 @@ class _Judge:
                 return None, False
             types = (each.dtype.name + dims.spell(each.shape) for each in (theirs, ours))
             return Difference("signature", "it is {}, and should be {}".format(*types), name), True
+        if {ours.dtype, theirs.dtype} <= dtypes.INTEGERS:
+            theirs = theirs.astype(ours.dtype)  # a sum that NumPy widened wraps, once it is stored
         is_special = np.isnan(ours) | ((ours == 0) & (theirs == 0))
         is_same = ((ours == theirs) & (np.signbit(ours) == np.signbit(theirs))) | (np.isnan(ours) & np.isnan(theirs))
         if rules.special_values and (places := np.flatnonzero((is_special | np.isinf(ours)) & ~is_same)).size:
@@ -103,6 +106,8 @@ class _Judge:
             return None, False  # a flip can push an index out of range
         if exact.shape != ours.shape:
             return None, False
+        if self._is_beyond_its_precision(name):
+            return None, False
         judged = theirs
         if ours.dtype in dtypes.REALS:
             # At the very end of a dtype, one rounding decides between its largest number and infinity.
@@ -111,12 +116,22 @@ class _Judge:
             judged = np.where(np.isnan(ours), exact, judged)
         # The run in the declared dtypes is right too, overflows and all.
         right_runs = chain([ours], _in_time(self._device.perturbed(name, exact.shape)))
-        judgement = against_noise(
-            exact, judged, ours.dtype, right_runs, name in self._masks, self._device.can_flip(name)
-        )
+        dtype = coarsest([ours.dtype, self.rules.precision or ours.dtype])
+        # Only a runtime that narrows has a reason to change a mask.
+        masked_in = self._device.masked_in(name) if self.rules.precision else None
+        judgement = against_noise(exact, judged, dtype, right_runs, masked_in, self._device.can_flip(name))
         if not judgement.places.size:
             return None, judgement.is_sharp
         return worst_element("value", name, exact, theirs, judgement.places, judgement.bands), True
+
+    def _is_beyond_its_precision(self, name: str) -> bool:
+        """A runtime that narrows must hold ordinary inputs and the user's own, but not the checker's large ones."""
+        precision, reference = self.rules.precision, self.reference
+        if not precision or reference.sample in reference.task.pool.everyday:
+            return False
+        floats = [array for array in reference.feeds.values() if array.dtype in dtypes.REALS]
+        is_too_large = any((abs(array[np.isfinite(array)]) >= -masks_begin(precision)).any() for array in floats)
+        return is_too_large or bool(self._device.overflowing(self._device.layer(name)))
 
     def _can_stand_for(self, theirs: Array, ours: Array) -> bool:
         """NumPy widens at will and JAX narrows integers, so only a float with fewer digits is another type."""
@@ -124,7 +139,7 @@ class _Judge:
             return theirs.dtype == ours.dtype
         if ours.dtype not in dtypes.FLOATS or self.rules.max_error:
             return True
-        return bool(dtypes.info(theirs.dtype).nmant >= dtypes.info(ours.dtype).nmant)
+        return theirs.dtype == self.rules.precision or dtypes.info(theirs.dtype).nmant >= dtypes.info(ours.dtype).nmant
 
     def _rounding_decides_shape(self, name: str, ours: Array) -> bool:
         """A flip before NonZero changes how many elements come out."""
@@ -144,11 +159,9 @@ class _Judge:
             for value, ours, theirs in zip(graph.outputs, self.reference.outputs, self.results)
             if value.name in graph.producers
         }
-        return Device(graph, Dumped(graph, dump, feeds, as_stored=True))
-
-    @cached_property
-    def _masks(self) -> set[str]:
-        return mask_carriers(self.reference.graph, self.reference.feeds, dtypes.FLOAT32)
+        dumped = Dumped(graph, dump, feeds)
+        dumped.round_to(self.rules.precision or dtypes.FLOAT64, dump)
+        return Device(graph, dumped)
 
 
 def _in_time(runs: Iterable[Array]) -> Iterator[Array]:

@@ -26,14 +26,17 @@ class Judgement:
 
 
 def against_noise(
-    expected: Array, dumped: Array, dtype: DType, perturbed: Iterable[Array], has_mask: bool, can_flip: bool
+    expected: Array, dumped: Array, dtype: DType, perturbed: Iterable[Array], masked_in: DType | None, can_flip: bool
 ) -> Judgement:
-    """`dtype` is what the tensor was rounded to. `perturbed` gives it from other right runs, and is read as needed."""
+    """`dtype` is what the tensor was rounded to. `perturbed` gives it from other right runs, and is read as needed.
+
+    `masked_in` is the device's narrowest dtype, where the tensor may hold a mask.
+    """
     a, b = flat(expected), flat(dumped)
     is_real = expected.dtype in dtypes.REALS
     # Float64 cannot tell large integers apart.
     agree = are_same(a, b) if is_real else (expected == dumped).reshape(-1)
-    agree |= masked_in_both(a, b) if has_mask else False
+    agree |= False if masked_in is None else masked_in_both(a, b, masked_in)
     gap = np.where(agree, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
     size = np.nan_to_num(np.abs(a), posinf=0)
     if is_real:
@@ -52,7 +55,7 @@ def against_noise(
     safety = tuning.SAFETY * (tuning.NUDGE if can_flip and is_real else 1)
     moves, band, runs = np.zeros(a.size), floor, 0
     for runs, other in enumerate(perturbed, 1):
-        np.maximum(moves, _move(a, flat(other), has_mask), out=moves)
+        np.maximum(moves, _move(a, flat(other), masked_in), out=moves)
         # An algorithm that works on tiles, such as Winograd's, spreads the noise over neighbours.
         some = moves[:: max(moves.size // 1021, 1)]
         typical = np.quantile(np.nan_to_num(some, posinf=0), 0.25) if is_real else 0
@@ -65,15 +68,16 @@ def against_noise(
             break
     if not runs:
         return Judgement(outside[:0], band[:0], is_sharp=False)
-    largest = size.max(initial=0, where=a > tuning.MASKED if has_mask else True)
+    largest = size.max(initial=0, where=True if masked_in is None else a > tuning.MASKED)
     drowned = np.count_nonzero(band - floor > max(GROSS, 128 * unit) * largest)
     return Judgement(outside, band[outside], bool(2 * drowned <= a.size))
 
 
-def _move(expected: Array, other: Array, has_mask: bool) -> Array:
+def _move(expected: Array, other: Array, masked_in: DType | None) -> Array:
     """Infinite where one run has a number and the other has none, since nothing is known of that element then."""
     moves: Array = np.abs(other - expected)
     if (strange := np.flatnonzero(~np.isfinite(moves))).size:
         ours, theirs = expected[strange], other[strange]
-        moves[strange] = np.where(are_same(ours, theirs) | (masked_in_both(ours, theirs) & has_mask), 0, np.inf)
+        is_masked = False if masked_in is None else masked_in_both(ours, theirs, masked_in)
+        moves[strange] = np.where(are_same(ours, theirs) | is_masked, 0, np.inf)
     return moves

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from npulab.equiv.layers import tuning
-from npulab.equiv.layers.dumps.rounding import Perturbed, coarsest, is_plain
+from npulab.equiv.layers.dumps.rounding import Perturbed, coarsest, is_plain, rounding_nothing
 from npulab.equiv.layers.dumps.tensors import Dumped
+from npulab.equiv.layers.masks import mask_carriers
 from npulab.equiv.layers.recompute import Operands, Plan, Recomputation, wide_step
 from npulab.interp.backend.implementation import IMPLEMENTATIONS
 from npulab.interp.step.nodes import widen
@@ -34,6 +35,10 @@ class Device:
         # The values that no device rounds, and the greatest magnitudes of those that their node's dtype cannot hold.
         self.exact = _steering_shapes(graph)
         self.too_large: dict[Node, float] = {}
+        kinds = {*self.precisions.values(), *dumped.dtypes.values()} & dtypes.REALS
+        self._narrowest = min(kinds, key=lambda dtype: float(dtypes.info(dtype).max), default=dtypes.FLOAT64)
+        self.masks = mask_carriers(graph, dumped.inputs, self._narrowest)
+        self._still = rounding_nothing(graph, self.precisions)
         self._unreachable = _unreachable(graph, dumped.inputs)
         inferred = {name: dumped.shape_of(graph.values[name]) for name in self._unreachable}
         unseen = {name: shape for name, shape in inferred.items() if shape is not None}
@@ -50,6 +55,14 @@ class Device:
     def can_flip(self, name: str) -> bool:
         """Whether rounding can grow into a whole step within the value's layer."""
         return any(map(can_flip, self.layer(name)))
+
+    def masked_in(self, name: str) -> DType | None:
+        """The dtype to which the device must fit a mask, if the value may hold one."""
+        return self._narrowest if name in self.masks else None
+
+    def overflowing(self, nodes: Iterable[Node]) -> Node | None:
+        """The first whose result, which is no mask, was seen not to fit its dtype."""
+        return next((node for node in nodes if node in self.too_large and node.output.name not in self.masks), None)
 
     def lack(self, layer: Sequence[Node]) -> str | None:
         """Why the layer cannot be recomputed, if so."""
@@ -78,7 +91,7 @@ class Device:
     def perturbed(self, name: str, shape: tuple[int, ...] | None = None) -> Iterator[Array]:
         for number in range(tuning.MOST_RUNS):
             if number == len(self._perturbed):
-                step = Perturbed(number, self.precisions.__getitem__, self.exact)
+                step = Perturbed(number, self.precisions.__getitem__, self.exact, self._still)
                 given = _Unclipped(self.dumped) if number % 2 else self.dumped
                 self._perturbed.append(Recomputation(self.plan, given, step, self._shapes))
             with suppress(ExecutionError, LimitError):  # a flip can push an index out of range

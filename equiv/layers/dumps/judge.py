@@ -7,21 +7,23 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from npulab.equiv.inputs.settings import Settings
 from npulab.equiv.layers.dumps.band import Judgement, against_noise
 from npulab.equiv.layers.dumps.device import Device
-from npulab.equiv.layers.dumps.rounding import coarsest
+from npulab.equiv.layers.dumps.rounding import as_precision, coarsest
 from npulab.equiv.layers.dumps.tensors import Dumped, is_reshaped
 from npulab.equiv.layers.dumps.verdict import FAULTS, DumpVerdict
+from npulab.equiv.layers.dumps.widening import widened_from
 from npulab.equiv.layers.dumps.wrong import spell_wrong, worst_element
-from npulab.equiv.layers.masks import mask_carriers
-from npulab.equiv.layers.measures import Distance, Fit
+from npulab.equiv.layers.measures import Distance, Fit, flat
 from npulab.equiv.layers.rows import Layer, Layers, counted, listed
 from npulab.equiv.levels.holders import spelled_out
 from npulab.equiv.tuning import GROSS
 from npulab.equiv.verdict import Coverage, Difference, Location
 from npulab.interp import running
-from npulab.ir import Array, Graph, Node, dims, verify
+from npulab.ir import Array, DType, Graph, Node, dims, verify
 from npulab.ir.analysis.labels import untied
 from npulab.ir.analysis.weights import require_weights
 from npulab.ir.core import dtypes
@@ -35,12 +37,14 @@ def check_dump(
     tensors: Mapping[str, Any] | PathLike,
     inputs: Mapping[str, Any] | None = None,
     *,
+    precision: Any = None,
     progress: Callable[[str], None] | None = None,
 ) -> DumpVerdict:
     """Test whether a device computed the graph, from the tensors that it dumped. No tolerance is needed.
 
     `tensors` maps names of values, inputs too, to arrays; or is the path of an .npz or .safetensors file, or of a
-    folder of .npy files. `inputs` gives the inputs that it lacks. `progress` is called with a line for each tensor.
+    folder of .npy files. `inputs` gives the inputs that it lacks. `precision` is the dtype that the device computes
+    in, where the dump's own dtypes do not tell. `progress` is called with a line for each tensor.
     """
     verify(graph)
     require_weights(graph, "a check")
@@ -49,7 +53,7 @@ def check_dump(
         raise InputError(f"a dump is a path, or maps names of values to arrays; it is not a {type(source).__name__}")
     (feeds,) = Settings(inputs=[inputs or {}]).samples(untied(graph))
     with running():
-        judge = _Judge(graph, Dumped(graph, source, feeds))
+        judge = _Judge(graph, Dumped(graph, source, feeds), as_precision(precision))
         for turn, name in enumerate(judge.device.plan.turns, 1):
             if progress:
                 progress(f"tensor {turn:,} of {len(judge.device.plan.turns):,}")
@@ -65,17 +69,17 @@ class _Fault:
 
 
 class _Judge:
-    def __init__(self, graph: Graph, dumped: Dumped) -> None:
+    def __init__(self, graph: Graph, dumped: Dumped, precision: DType | None) -> None:
         self.graph, self.dumped = graph, dumped
         self._nodes = {node.name: node for node in graph.nodes}
         spelled = spelled_out(graph)
         # A constant that only a fused kernel held is no value of the graph once that is spelled out.
         for name in dumped.keys() - spelled.values.keys():
             dumped.discard(name)
+        self.widened = None if precision else widened_from(spelled, dumped)
+        if rounded := (precision, dumped.keys() - dumped.inputs.keys()) if precision else self.widened:
+            dumped.round_to(*rounded)
         self.device = Device(spelled, dumped)
-        kinds = {*self.device.precisions.values(), *dumped.dtypes.values()} & dtypes.REALS
-        narrowest = min(kinds, key=lambda dtype: float(dtypes.info(dtype).max), default=dtypes.FLOAT64)
-        self.masks = mask_carriers(spelled, dumped.inputs, narrowest)
         self.rows = Layers()
         self.faults: list[_Fault] = []
         # The nodes behind right tensors; and those behind wrong ones, each with the first that it led to.
@@ -92,18 +96,23 @@ class _Judge:
         except (ExecutionError, LimitError) as error:
             return replace(row, verdict="unjudged", note=f"its operands are rejected: {error}")
         array = self.dumped.stored(name)
+        if _is_encoded(array, expected):
+            self.dumped.discard(name)
+            return replace(row, verdict="unjudged", note=f"it is a float, but the dump has {array.dtype}; decode it")
         if not is_reshaped(array, expected.shape):
             return self._of_another_shape(row, layer, expected, array)
         self.dumped.shapes[name], array = expected.shape, array.reshape(expected.shape)
 
-        has_mask, stored = name in self.masks, self.dumped.dtypes[name]
+        has_mask, stored = name in self.device.masks, self.dumped.dtypes[name]
         dtype = coarsest(
             [stored, self.graph.values[name].dtype, *(self.device.precisions[each] for each in layer[-1:])]
         )
         if expected.dtype not in dtypes.FLOATS and stored in dtypes.REALS:  # whole numbers, stored as floats
             expected = expected.astype(stored).astype(expected.dtype)
         others = self.device.perturbed(name, expected.shape)
-        judgement = against_noise(expected, array, dtype, others, has_mask, self.device.can_flip(name))
+        judgement = against_noise(
+            expected, array, dtype, others, self.device.masked_in(name), self.device.can_flip(name)
+        )
 
         whole, fit = self.device.from_inputs(name), Fit.of(expected, array, stored, has_mask)
         so_far = Distance.of(whole, array, has_mask) if whole is not None and whole.shape == array.shape else None
@@ -112,6 +121,8 @@ class _Judge:
             return self._wrong(row, layer, self._difference(row, layer, expected, array, judgement))
         if not judgement.is_sharp:
             return replace(row, verdict="drowned", note="rounding alone could make most of it anything")
+        if expected.size and np.isnan(expected).all():
+            return replace(row, verdict="drowned", note="its operands make it NaN throughout")
         self.vouched.update(layer)
         return replace(row, verdict="ok")
 
@@ -138,8 +149,7 @@ class _Judge:
 
     def _overflowing(self, layer: Sequence[Node], row: Layer) -> Node | None:
         """A kernel may be wider inside than its dump, so a large inner value explains only a gross error."""
-        nodes = layer if (row.added or 0) > GROSS else layer[-1:] if row.saturated else ()
-        return next((n for n in nodes if n in self.device.too_large and n.output.name not in self.masks), None)
+        return self.device.overflowing(layer if (row.added or 0) > GROSS else layer[-1:] if row.saturated else ())
 
     def _wrong(self, row: Layer, layer: Sequence[Node], difference: Difference) -> Layer:
         """A tensor that shares an undumped operand with a wrong one may only be showing the same fault again."""
@@ -186,6 +196,9 @@ class _Judge:
         if doubts := doubts or ([] if right else [row for row in rows if row.verdict != "ok"]):
             more = f", nor could {len(doubts) - 1:,} more" * (len(doubts) > 1)
             return replace(verdict, reason=f"{doubts[0].value} could not be judged{more}: {doubts[0].note}")
+        if naming.unmatched and (self._absent or not right):
+            missed = f"the output {self._absent[0]} is not in the dump, and " if self._absent else ""
+            return replace(verdict, reason=f"{missed}no value goes by {listed(naming.unmatched, 2)}")
         if not right:
             return replace(verdict, reason="no number in the dump is the result of one of the graph's nodes")
         kinds = " and ".join(sorted({row.dtype for row in right if "float" in row.dtype}))
@@ -194,13 +207,22 @@ class _Judge:
 
     def _notes(self) -> tuple[str, ...]:
         notes = []
-        if widened := self.dumped.widened:
-            narrow = self.dumped.dtypes[widened[0]].name
-            notes.append(f"{counted(len(widened), 'wider tensor')} held only {narrow} numbers, and counted as {narrow}")
+        if self.widened:
+            narrow, count = self.widened[0].name, counted(len(self.widened[1]), "wider tensor")
+            notes.append(f"{count} held only {narrow} numbers, and counted as {narrow}")
         if repeated := self.dumped.naming.repeated:
             notes.append(f"only the first dump of a value is judged, and not {listed(repeated, 2)}")
-        if self.rows and (
-            absent := [value.name for value in self.graph.outputs if value.name not in self.dumped.dtypes]
-        ):
-            notes.append(f"the dump does not reach the output {listed(absent)}")
+        if self.rows and self._absent:
+            notes.append(f"the dump does not reach the output {listed(self._absent)}")
         return tuple(notes)
+
+    @property
+    def _absent(self) -> list[str]:
+        return [value.name for value in self.graph.outputs if value.name not in self.dumped.dtypes]
+
+
+def _is_encoded(array: Array, expected: Array) -> bool:
+    """Whether a float was dumped as codes or bits. A mask or a count may be stored as integers."""
+    if expected.dtype not in dtypes.REALS or array.dtype in dtypes.REALS:
+        return False
+    return not np.array_equal(flat(array), flat(expected))

@@ -16,6 +16,7 @@ _OF_A_REFERENCE = re.compile(r"(?P<node>[^.]+)\.(?P<index>[0-9]{1,9})\.(?P<time>
 _OF_A_DEVICE = re.compile(
     r"[^.]+\.(?P<node>[^.]+)(?:\.[0-9]+){1,2}\.(?P<time>[0-9]{16})(?:\.(?P<port>input|output))?(?:\.(?P<index>[0-9]{1,9}))?"
 )
+_INDEXED = re.compile(r"(.+):([0-9]{1,9})")
 RAW_INPUT = re.compile(r"(?:.*/)?input_([0-9]{1,9})\.bin")
 
 
@@ -72,6 +73,8 @@ class _Finder:
             return value, _Claim(False, -1, key)
         if len(alike := self.values.get(_as_a_file(key).lstrip("_"), [])) == 1:
             return alike[0], _Claim(False, 0, key)
+        if value := self._by_node(key):
+            return value, _Claim(False, 1, key)
         if raw := RAW_INPUT.fullmatch(key):
             value = _at(self.graph.inputs, raw[1])
             return value and (value, _Claim(True, 0, key))
@@ -87,6 +90,13 @@ class _Finder:
             return None
         value = _at(nodes[0].inputs if is_operand else nodes[0].outputs, parts["index"] or "0")
         return value and (value, _Claim(is_operand, int(parts["time"]), key))
+
+    def _by_node(self, key: str) -> Value | None:
+        """NODE or NODE:INDEX. TensorFlow's tools give a value's name that index too."""
+        name, index = parts.groups() if (parts := _INDEXED.fullmatch(key)) else (key, "0")
+        if len(nodes := self.nodes.get(_as_a_file(name), [])) == 1:
+            return _at(nodes[0].outputs, index)
+        return self.graph.values.get(name) if index == "0" else None
 
     def _last_fused(self, name: str) -> list[Node]:
         """A fused kernel bears its nodes' names run together, and gives the result of the one that runs last."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,7 @@ from npulab.interp.step.nodes import call_for, widen
 from npulab.ir import Array, DType, Graph, Node, Trait, has_trait
 from npulab.ir.core import dtypes
 from npulab.ir.core.rule_table import RuleTable
+from npulab.support.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,34 @@ def _longest_axis(arrays: Operands) -> int:
     return max((size for array in arrays if array is not None for size in array.shape), default=1)
 
 
+# The ops that compare, pick or negate numbers, and so have nothing to round.
+PICKS: RuleTable[bool] = RuleTable()
+PICKS.of("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ArgMax", "ArgMin", "TopK", "Hardmax")(True)
+PICKS.of("Floor", "Ceil", "Round", "Sign", "NonZero", "Cast", "Neg", "Abs", "Relu", "ThresholdedRelu", "Clip")(True)
+PICKS.of("Max", "Min", "Where", "MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin", Trait.MOVEMENT)(True)
+
+
+def rounding_nothing(graph: Graph, precisions: Mapping[Node, DType]) -> set[Node]:
+    """The nodes that only pick among inputs and constants, in their own dtype. No device may flip those."""
+    nodes: set[Node] = set()
+    for node in filter(PICKS.get, graph.nodes):
+        floats = [value for value in node.operands if value.dtype in dtypes.REALS]
+        makers = {graph.producers[value.name] for value in floats if value.name in graph.producers}
+        if makers <= nodes and all(value.dtype == precisions[node] for value in floats):
+            nodes.add(node)
+    return nodes
+
+
+def as_precision(spec: object) -> DType | None:
+    """What a user says that a device computes in."""
+    if spec is None:
+        return None
+    with suppress(InputError):
+        if (dtype := dtypes.as_dtype(spec)) in dtypes.REALS:
+            return dtype
+    raise InputError(f"the precision must be float16, bfloat16, float32 or float64, not {spec!r}")
+
+
 def unit_of(dtype: DType) -> float:
     """The most that one rounding moves a number, as a share of it. Float64 cannot show a finer move than its own."""
     return max(float(dtypes.info(dtype).eps) / 2, 2.0**-52)
@@ -144,13 +174,18 @@ class Perturbed:
     Runs 2n and 2n+1 go opposite ways.
     """
 
-    def __init__(self, number: int, precision: Callable[[Node], DType], exact: Container[str] | None) -> None:
-        """`exact` names the values that no device rounds. Without it, that is told from their numbers."""
-        self.number, self.precision, self.exact = number, precision, exact
+    def __init__(
+        self, number: int, precision: Callable[[Node], DType], exact: Container[str] | None, still: Container[Node] = ()
+    ) -> None:
+        """`exact` names the values that no device rounds. Without it, that is told from their numbers.
+
+        `still` has the nodes that round nothing.
+        """
+        self.number, self.precision, self.exact, self.still = number, precision, exact, still
 
     def __call__(self, node: Node, operands: Operands) -> Sequence[Array]:
         present = [array for array in operands if array is not None]
-        if only_moves(node) or not present:
+        if only_moves(node) or node in self.still or not present:
             return wide_step(node, operands)
         dtype, rng = (
             self.precision(node),

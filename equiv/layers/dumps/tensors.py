@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from npulab.equiv.layers import tuning
 from npulab.equiv.layers.dumps.names import RAW_INPUT, match_names
+from npulab.equiv.layers.dumps.rounding import coarsest, unit_of
 from npulab.ir import Array, DType, Graph, TensorType, Value, dims
 from npulab.ir.core import dtypes
 from npulab.support.errors import InputError
@@ -18,10 +18,7 @@ from npulab.support.errors import InputError
 class Dumped(Mapping[str, Array]):
     """The tensors that can serve as operands. Only the graph's inputs are held; the rest are read when asked for."""
 
-    def __init__(
-        self, graph: Graph, source: Mapping[str, Any], inputs: Mapping[str, Array], as_stored: bool = False
-    ) -> None:
-        """With `as_stored`, no tensor counts as narrower than its dtype."""
+    def __init__(self, graph: Graph, source: Mapping[str, Any], inputs: Mapping[str, Array]) -> None:
         self.graph, self._source = graph, source
         if strange := [key for key in source if not isinstance(key, str)]:
             raise InputError(f"a dump's keys must be the names of values, not {strange[0]!r}")
@@ -29,15 +26,16 @@ class Dumped(Mapping[str, Array]):
         self.shapes: dict[str, tuple[int, ...]] = {}
         # What each tensor was rounded to, which may be narrower than what it is stored in.
         self.dtypes: dict[str, DType] = {}
-        self.widened: list[str] = []
         self._sizes: dict[str, int] = {}
         names, keys = [value.name for value in graph.inputs], self.naming.keys
-        self._survey([name for name in keys if name not in names], as_stored)
+        for name in (name for name in keys if name not in names):
+            self._enter(name, self.stored(name))
         dumped = {name: self._input(graph.values[name]) for name in names if name in keys and name not in inputs}
         self.inputs = {**graph.defaults, **dumped, **inputs}
         for name, array in self.inputs.items():
-            self.shapes[name], self.dtypes[name] = array.shape, array.dtype
-            self._bind(graph.values[name], array.shape)
+            self._enter(name, array)
+            if name in inputs and name in keys and not RAW_INPUT.fullmatch(keys[name]):
+                _require_the_same(name, array, self.stored(name))
 
     def stored(self, name: str) -> Array:
         """The tensor as the dump has it."""
@@ -59,6 +57,12 @@ class Dumped(Mapping[str, Array]):
         known = tuple(size for size in shape if isinstance(size, int))
         return known if len(known) == value.rank else None
 
+    def round_to(self, dtype: DType, names: Iterable[str]) -> None:
+        """These floats count as rounded to the dtype, however they are stored."""
+        self.dtypes |= {
+            name: coarsest([dtype, self.dtypes[name]]) for name in names if self.dtypes[name] in dtypes.REALS
+        }
+
     def discard(self, name: str) -> None:
         del self.shapes[name]
 
@@ -76,25 +80,9 @@ class Dumped(Mapping[str, Array]):
     def __len__(self) -> int:
         return len(self.shapes)
 
-    def _survey(self, names: list[str], as_stored: bool) -> None:
-        """Tools often store 16-bit results as float32. That is believed of a dump, and never of a few tensors in it."""
-        fitting: dict[str, list[DType]] = {}
-        votes: list[DType] = []
-        for name in names:
-            array, value = self.stored(name), self.graph.values[name]
-            self.shapes[name], self.dtypes[name] = array.shape, array.dtype
-            self._bind(value, array.shape)
-            if array.dtype in dtypes.REALS and array.itemsize > 2 and not value.is_constant and not as_stored:
-                fitting[name] = [dtype for dtype in (dtypes.BFLOAT16, dtypes.FLOAT16) if _fits(array, dtype)]
-                some = array.flat[:: max(array.size // 1021, 1)]
-                if np.unique(some[some % 1 > 0]).size >= tuning.TELLING_FRACTIONS:
-                    votes.append([*fitting[name], array.dtype][0])
-        for dtype in (dtypes.BFLOAT16, dtypes.FLOAT16):
-            if 2 * votes.count(dtype) > len(votes):
-                self.widened = [name for name, narrower in fitting.items() if dtype in narrower]
-                self.dtypes.update(dict.fromkeys(self.widened, dtype))
-
-    def _bind(self, value: Value, shape: tuple[int, ...]) -> None:
+    def _enter(self, name: str, array: Array) -> None:
+        value, shape = self.graph.values[name], array.shape
+        self.shapes[name], self.dtypes[name] = shape, array.dtype
         if value.shape is not None and value.rank == len(shape):
             for declared, size in zip(value.shape, shape):
                 if isinstance(declared, dims.SymDim):
@@ -132,5 +120,10 @@ def is_reshaped(array: Array, shape: tuple[int, ...]) -> bool:
     return own == wanted or (array.ndim < len(shape) and own < wanted)
 
 
-def _fits(array: Array, dtype: DType) -> bool:
-    return all(np.array_equal(part.astype(dtype).astype(part.dtype), part, True) for part in (array.flat[:64], array))
+def _require_the_same(name: str, given: Array, dumped: Array) -> None:
+    """The dump may have the input rounded, or in a device's layout, but not that of another run."""
+    if is_reshaped(dumped, given.shape) and (given.dtype in dtypes.REALS) == (dumped.dtype in dtypes.REALS):
+        ours, theirs = (each.astype(np.float64).ravel() for each in (given, dumped))
+        rounding = 2 * unit_of(dtypes.BFLOAT16) if given.dtype in dtypes.REALS else 0
+        if (np.abs(ours - theirs) > rounding * np.abs(ours).max(initial=0))[np.isfinite(theirs)].any():
+            raise InputError(f"the input {name!r} that was given is not the one in the dump; leave out one of them")

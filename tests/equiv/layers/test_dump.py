@@ -373,3 +373,59 @@ def test_an_image_with_its_channels_last_is_unjudged():
     graph, x = b.build(b.op("Tanh", b.input("x", "float32", (1, 4, 24, 16)), name="y")), X.reshape(1, 4, 24, 16)
     verdict = npulab.check_dump(graph, {"x": x, "y": np.tanh(x).transpose(0, 2, 3, 1)})
     assert verdict.status == "inconclusive" and "the device's layout" in verdict.reason
+
+
+def test_only_the_masked_elements_of_a_tensor_are_excused():
+    b, x, lowest = npulab.GraphBuilder(), -np.abs(X) * 1e5, np.finfo("f").min
+    value = b.input("x", "float32", X.shape)
+    graph = b.build(b.op("Clip", value, lowest, 0, name="held"), b.op("Where", X > 0, value, lowest, name="masked"))
+    right = {"x": x, "held": x, "masked": np.where(X > 0, x, lowest)}
+    assert npulab.check_dump(graph, right)
+    wrong = {name: np.where((X > 0) & (x < -1e3), 7 * x, right[name]) for name in ("held", "masked")}
+    assert not_ok(npulab.check_dump(graph, right | wrong)) == {"held": "different", "masked": "different"}
+
+
+def test_numbers_that_are_short_by_construction_do_not_make_a_dump_narrow():
+    b, step = npulab.GraphBuilder(), np.float32(1 / 32)
+    codes = b.op("QuantizeLinear", b.input("x", "float32", X.shape), step, np.int8(0))
+    graph, y = b.build(b.op("DequantizeLinear", codes, step, np.int8(0), name="y")), np.rint(X / step) * step
+    assert npulab.check_dump(graph, {"x": X, "y": y})
+    verdict = npulab.check_dump(graph, {"x": X, "y": np.where(np.abs(y) > 2, y - step, y)})
+    assert verdict.status == "different" and verdict.layers[0].dtype == "float32"
+
+
+def test_a_stated_precision_takes_the_place_of_the_guess():
+    wide_results = {"x": X, "up": X.astype("e").astype("f") @ W.astype("e").astype("f")}
+    assert not npulab.check_dump(BLOCK, wide_results) and npulab.check_dump(BLOCK, wide_results, precision="float16")
+    widened = {name: array.astype("f") for name, array in device("float16").items()}
+    assert npulab.check_dump(BLOCK, widened, precision="float32").status == "different"
+    with pytest.raises(npulab.InputError, match="not 'int8'"):
+        npulab.check_dump(BLOCK, widened, precision="int8")
+
+
+@pytest.mark.parametrize(
+    "encode", [lambda x: x.astype("bfloat16").view("uint16"), np.int8, lambda x: x.astype("float8_e4m3fn")]
+)
+def test_a_float_that_was_dumped_as_codes_is_unjudged_and_no_operand(encode):
+    tensors = device()
+    verdict = npulab.check_dump(BLOCK, tensors | {"biased": encode(tensors["biased"])})
+    assert verdict.status == "inconclusive" and not_ok(verdict) == {"biased": "unjudged"}
+
+
+def test_an_output_that_may_hide_under_another_name_is_inconclusive():
+    tensors = only(device(), "up")
+    assert npulab.check_dump(BLOCK, tensors)
+    assert "no value goes by probs" in npulab.check_dump(BLOCK, tensors | {"probs": X}).reason
+    assert npulab.check_dump(BLOCK, tensors | {"y:0": X}).location.node == "y"
+
+
+def test_an_output_that_is_nan_throughout_is_inconclusive():
+    b = npulab.GraphBuilder()
+    graph = b.build(b.op("Log", b.op("Sub", b.input("x", "float32", X.shape), 9, name="low"), name="y"))
+    assert npulab.check_dump(graph, {"x": X, "low": X - 9, "y": X * np.nan}).status == "inconclusive"
+
+
+def test_given_inputs_must_be_those_of_the_dump():
+    assert npulab.check_dump(BLOCK, device("float16") | {"x": X.astype("e")}, {"x": X})
+    with pytest.raises(npulab.InputError, match="not the one in the dump"):
+        npulab.check_dump(BLOCK, device(), {"x": -X})

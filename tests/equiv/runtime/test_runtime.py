@@ -106,6 +106,47 @@ def test_a_runtime_that_rounds_to_float16_needs_a_stated_error(stored):
     assert statuses == ["different", "different", "equivalent"]
 
 
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+@pytest.mark.parametrize("tail", [1, 1.2])
+def test_a_narrow_runtime_is_judged_element_by_element_in_its_precision(precision, tail):
+    def softmax(feeds):
+        x = feeds["x"].astype(precision)
+        powers = np.exp(x - x.max(1, keepdims=True)).astype("f")
+        y = powers / powers.sum(1, keepdims=True)
+        y[:, -1] *= tail if x.shape[1] > 64 and x.shape[1] % 64 else 1
+        return y.astype(precision)
+
+    model = graph("(float[4,n] x) => (float[4,n] y)", "y = Softmax(x)")
+    with np.errstate(all="ignore"):
+        assert npulab.check(model, softmax, precision=precision).status == ("equivalent" if tail == 1 else "different")
+
+
+def test_a_narrow_runtime_must_hold_your_own_inputs():
+    model, x = graph("(float[8] x) => (float[8] y)", "y = Mul(x, x)"), np.full(8, 300, "f")
+    with np.errstate(over="ignore"):
+        for inputs, status in (None, "equivalent"), ({"x": x}, "different"):
+            verdict = npulab.check(model, lambda f: f["x"].astype("e") ** 2, inputs=inputs, precision="float16")
+            assert verdict.status == status
+    with pytest.raises(npulab.InputError, match="a second graph"):
+        npulab.check(model, model, precision="float16")
+
+
+def test_a_comparison_of_an_input_cannot_flip():
+    model = graph(F, "a = Abs(x) c = Greater(a, $0.3) y = Where(c, x, $0.0)")
+    for compare, status in (np.greater, "equivalent"), (np.greater_equal, "different"):
+        assert npulab.check(model, lambda f, c=compare: f["x"] * c(abs(f["x"]), np.float32(0.3))).status == status
+
+
+def test_a_lower_bound_is_no_mask():
+    assert not npulab.check(graph(F, "y = Clip(x, $-3.4e38, $6.0)"), lambda f: np.clip(f["x"], -1024, 6))
+
+
+def test_a_sum_that_numpy_widens_is_the_same_sum():
+    assert npulab.check(
+        graph("(int32[4,n] x) => (int32[1,1] y)", "y = ReduceSum(x)"), lambda f: f["x"].sum(keepdims=True)
+    )
+
+
 def test_a_float16_graph_may_be_computed_wider_inside():
     model = graph("(float16[64,64] x) => (float16[64,64] y)", "a = Add(x, x) b = Mul(a, x) y = Sub(b, x)")
     with np.errstate(over="ignore"):
