@@ -11,6 +11,7 @@ from numbers import Real
 from typing import Any, final
 
 from npulab.equiv import tuning
+from npulab.equiv.align.narrowing import narrows, quantizes_anew
 from npulab.equiv.align.signature import at_the_same_sizes, lines_up, opened, same_opaque_nodes, signature_difference
 from npulab.equiv.decide.comparison import Progress, compare, compare_ends
 from npulab.equiv.inputs.pool import InputPool
@@ -33,7 +34,6 @@ from npulab.interp import running
 from npulab.interp.step.nodes import require_runnable
 from npulab.ir import Array, Graph, Shapes, verify
 from npulab.ir.analysis.weights import require_weights
-from npulab.ir.core import dtypes
 from npulab.ir.loop_nest.nest import FUSED
 from npulab.support.errors import InputError
 
@@ -70,8 +70,8 @@ def check(
     `special_values` makes NaN, infinity and the sign of zero count. `shapes` sets the main size that is tried.
     `inputs` is a sample of your own, or a list of them, tried beside the generated ones. `ranges` holds generated
     inputs within (low, high), and `sizes` does that for symbols. After `budget` seconds the verdict is inconclusive.
-    `exact` allows no rounding. `max_error` is the relative L2 error that the second graph may lose by rounding or
-    quantizing. `progress` is called after each trial with a line that says how far the check is.
+    `exact` allows no rounding. `max_error` is the relative L2 error by which rounding or quantizing may move the
+    outputs. `progress` is called after each trial with a line that says how far the check is.
     """
     settings = Settings(shapes, inputs, ranges, seed, budget, sizes)
     if max_error is not None and (exact or not (isinstance(max_error, Real) and max_error > 0)):
@@ -87,19 +87,22 @@ def check(
         verdict = checker.check_runtime(before, after, replace(rules, precision=as_precision(precision)))
     else:
         verify(after)
-        quantizes = max_error is not None and _count_quantized(after) > _count_quantized(before)
-        verdict = checker.check(before, after, replace(rules, quantizes=quantizes), end_to_end=True)
+        if max_error is not None:
+            rules = replace(rules, quantizes=quantizes_anew(before, after), narrows=narrows(before, after))
+        verdict = checker.check(before, after, rules, end_to_end=True)
     if verdict.status == "equivalent" and max_error is not None:
-        return replace(verdict, notes=(*verdict.notes, f"a relative L2 error of up to {max_error:g} was accepted"))
+        return replace(verdict, notes=(*verdict.notes, _what_was_accepted(rules)))
     if verdict.status == "equivalent" and verdict.accuracy_loss >= tuning.LARGE_ACCURACY_LOSS:
         message = f"the second graph is {verdict.accuracy_loss:,.0f} times less accurate than the first"
         warnings.warn(message, AccuracyWarning, stacklevel=2)
     return verdict
 
 
-def _count_quantized(graph: Graph) -> int:
-    values = {value for node in graph.walk() for value in node.operands}
-    return sum(value.dtype.itemsize <= 2 and value.dtype not in (*dtypes.REALS, dtypes.BOOL) for value in values)
+def _what_was_accepted(rules: Rules) -> str:
+    accepted = f"a relative L2 error of up to {rules.max_error:g} was accepted"
+    if rules.quantizes:
+        return f"{accepted}; since the second graph quantizes, only ordinary inputs and your own were judged"
+    return accepted + ", and overflow on large inputs, unless each input has a range" * rules.narrows
 
 
 def ordinary_inputs(graph: Graph, shapes: Shapes | None, seed: int) -> dict[str, Array]:

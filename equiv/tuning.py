@@ -20,6 +20,8 @@ GROSS = 0.02
 RUINED = 0.25
 # A graph rounds far worse than another if it loses four more bits, on three inputs in a row. Luck all but never does.
 FAR_WORSE = 16.0
+# Honest rounding flips no more than this share of a result's elements.
+FEW_FLIPS = 1 / 16
 # What persists when the inputs move by these shares is no accident of one rounding, or of a value at a dtype's edge.
 NEARBY = (0.03, -0.03)
 # Elements this many times larger than the others are a mask's, and set no scale for them.
@@ -113,6 +115,8 @@ SOLVER_STEPS = 2_000_000
 SOLVER_MILLISECONDS = 5000
 # Each formula costs about 0.1 ms to build, and a proof should not cost more than the trials do.
 MOST_FORMULAS = 600
+# Questions that bring one probe into a branch. Halving finds four elements that must change among sixteen with these.
+QUESTIONS_A_REPAIR = 24
 # An elementwise region is run on all its inputs at once, if they are no more than this.
 MOST_COMBINATIONS = 2**16
 

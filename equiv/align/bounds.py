@@ -98,6 +98,8 @@ def find_bounds(before: Side, changed: Collection[Operation], counters: Collecti
             result = before.values.get(step.results[0], step.results[0].value)
             if count := _counted(step, operands, result, counts, symbols):
                 counts.update(dict.fromkeys(step.results, count))
+            elif sources := _positions_along(step, operands, symbols):
+                counts[step.results[-1]] = Count(sources)
 
     if symbols or counters:
         visit(cone([*before.outputs, *(step.results[0] for step in changed)], lambda term: False)[0], False)
@@ -112,6 +114,14 @@ def _behind(value: Value, axes: Iterable[int], symbols: Sources) -> Sources:
     """The symbols behind some axes. An axis that inference lost may follow any of them."""
     sizes = [value.shape[axis] for axis in axes] if value.shape else []
     return symbols if None in sizes else _symbols(sizes)
+
+
+def _positions_along(step: Operation, operands: list[Value | None], symbols: Sources) -> Sources:
+    """The symbols of the axes along which a step's last result gives positions."""
+    if step.node.op not in ("ArgMax", "ArgMin", "TopK", "NonZero") or not (searched := operands[0]):
+        return Sources()
+    axes = [step.node.attrs["axis"]] if "axis" in step.node.attrs else range(searched.rank or 0)
+    return _behind(searched, axes, symbols)
 
 
 def _counted(
@@ -188,11 +198,10 @@ def _bounds_of(
 def turning_points(changed: Iterable[Operation], values: Mapping[Term, Value]) -> Iterator[Requirement]:
     """Conditions on the sizes under which shape arithmetic takes another turn: a comparison, or an overflow."""
     for step in changed:
-        given = [values.get(term, term.value).elements or () for term in step.reads]
-        if step.node.op in _COMPARISONS:
-            pairs: Iterable[tuple[Dim, Dim]] = (
-                np.broadcast(*(np.array(each, object) for each in given)) if all(given) else ()
-            )
+        operands = [values.get(term, term.value) for term in step.reads]
+        if step.node.op in _COMPARISONS and all(each.elements and each.type.is_static for each in operands):
+            arrays = (np.array(each.elements, object).reshape(each.type.static_shape) for each in operands)
+            pairs: Iterable[tuple[Dim, Dim]] = np.broadcast(*arrays)
             for a, b in (each for each in pairs if _symbols(each) and each[0] != each[1] and -1 not in each):
                 yield from (Requirement(a, relation, b) for relation in (operator.eq, operator.gt, operator.lt))
         result = values.get(step.results[0], step.results[0].value)

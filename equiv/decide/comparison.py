@@ -122,8 +122,9 @@ def compare_ends(task: Task, deadline: float) -> Verdict:
 
 
 def _unmerged(task: Task) -> Iterator[Trial]:
-    if trial := task.on(task.whole, task.pool.main, screened=task.is_dear(task.whole)):
-        yield trial
+    for sample in dict.fromkeys((*task.pool.own, task.pool.main)):
+        if trial := task.on(task.whole, sample, screened=task.is_dear(task.whole)):
+            yield trial
 
 
 def _out_of_time(task: Task, count: int) -> Verdict:

@@ -26,10 +26,12 @@ class Proved:
 
 @dataclass(frozen=True)
 class Doubtful:
-    """The check of a branch was inconclusive, and nothing outside the branch can settle that."""
+    """A body differs on some inputs, and no way was found to give it those."""
 
     reason: str
-    location: Location | None
+    location: Location
+    # False where trials of its holder make it likely that the body never gets them.
+    stands: bool = True
 
 
 Decision: TypeAlias = Proved | Suspect | Doubtful

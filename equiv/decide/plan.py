@@ -16,7 +16,7 @@ from npulab.equiv.inputs.aims import size_hints
 from npulab.equiv.inputs.pool import Recipe
 from npulab.equiv.inputs.probes import ORDINARY, SPECIAL, Probe, aimed_probes, repeated_draws
 from npulab.equiv.inputs.samples import Sample
-from npulab.equiv.inputs.sizes import Sizes, distinct, other_choices
+from npulab.equiv.inputs.sizes import Sizes, distinct, other_choices, spell_sizes
 from npulab.equiv.inputs.task import Task
 from npulab.equiv.inputs.work import Work
 from npulab.equiv.numeric.terms import Arrays, Operation, Term, cone
@@ -57,7 +57,6 @@ class Plan:
         """For a source and a size, a sample that passes it; or None where the first graph accepts no such input."""
         found: dict[tuple[str | Term, int], Sample | None] = {}
         shares = {True: tuning.FOR_BOUNDS, False: tuning.FOR_OTHER_BOUNDS}
-        work = Work(self.changed, self.task.before.values)
         for bound in sorted(self.bounds, key=lambda bound: (not bound.is_changed, -bound.size)):
             for source in sorted(bound.sources, key=lambda each: each if isinstance(each, str) else each.value.name):
                 is_passed = any(
@@ -70,8 +69,7 @@ class Plan:
                 ):
                     continue
                 recipes = list(self._past(source, bound.size))
-                at = {**self.base, source if isinstance(source, str) else "": bound.size + 2}
-                cost = self.pool.work(at) + work.trial(at)
+                cost = self._cost_past(source, bound.size)
                 # What wraps round may be right again further on, so a passed bound is still tried where that is cheap.
                 if not recipes or cost > min(shares[bound.is_changed], tuning.FOR_OTHER_BOUNDS if is_passed else cost):
                     continue
@@ -80,6 +78,25 @@ class Plan:
                     found[source, bound.size] = sample
                     shares[bound.is_changed] -= cost if sample else 0
         return found
+
+    @cached_property
+    def _work(self) -> Work:
+        return Work(self.changed, self.task.before.values)
+
+    def _cost_past(self, source: str | Term, size: int) -> float:
+        at = {**self.base, source if isinstance(source, str) else "": size + 2}
+        return self.pool.work(at) + self._work.trial(at)
+
+    @cached_property
+    def _towards_bounds(self) -> list[Recipe]:
+        """As far as is cheap, where a changed bound is too dear to pass: a count's square gets there sooner."""
+        far = {s: b.size for b in self.bounds if b.is_changed for s in b.sources if (s, b.size) not in self.past_bounds}
+        recipes: list[Recipe] = []
+        for source, size in far.items():
+            while size and self._cost_past(source, size) > tuning.FOR_A_SUSPECT / len(far):
+                size //= 2
+            recipes += islice(self._past(source, size), 1) if self._most(source) > size else ()
+        return sorted(recipes, key=lambda recipe: spell_sizes(recipe.sizes))
 
     def _past(self, source: str | Term, size: int) -> Iterator[Recipe]:
         if isinstance(source, Term):
@@ -190,16 +207,16 @@ class Plan:
             recipes = max(recipes, more, key=len)
         yield from filter(None, map(self.pool.make, recipes))
         yield from filter(None, self.past_bounds.values())
-        yield from filter(None, map(self.pool.make, (*self._beyond, *self._largest)))
+        yield from filter(None, map(self.pool.make, (*self._beyond, *self._largest, *self._towards_bounds)))
 
     @cached_property
     def _largest(self) -> list[Recipe]:
         """Each upper bound that the user gave, with the other sizes at their least."""
         least = self.pool.clamped(dict.fromkeys(self.base, 1))
-        work, recipes, seconds = Work(self.changed, self.task.before.values), [], tuning.FOR_BOUNDS / 2
+        recipes, seconds = [], tuning.FOR_BOUNDS / 2
         for name, (_, high) in self.pool.limits.items():
             sizes = {**(self.base if self.pool.work(self.base) <= tuning.CHEAP_RUN else least), name: high}
-            if (cost := self.pool.work(sizes) + work.trial(sizes)) <= seconds:
+            if (cost := self.pool.work(sizes) + self._work.trial(sizes)) <= seconds:
                 recipes.append(Recipe(ORDINARY, sizes))
                 seconds -= cost
         return recipes

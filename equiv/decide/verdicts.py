@@ -70,7 +70,8 @@ def of_evidence(task: Task, evidence: Evidence) -> Verdict:
             location = _place_of(task, evidence)
     verdict = Verdict("different", str(difference), None, location, difference, str(case), error)
     if difference.kind == "accuracy":
-        verdict = replace(verdict, notes=("max_error accepts a stated loss, and diff shows it layer by layer",))
+        accepting = "max_error accepts a stated loss, and " * (task.rules.max_error is None)
+        verdict = replace(verdict, notes=(f"{accepting}diff shows the loss layer by layer",))
     if finding.clarity >= VISIBLE:
         return replace(verdict, counterexample=task.before.named(case.feeds))
     reason = f"float64 shows a difference too small for the declared dtypes to show clearly: {difference}"
@@ -104,8 +105,9 @@ def of_conclusion(task: Task, conclusion: Conclusion, trials: Sequence[Trial]) -
         how = "the outputs do not show it" if suspect.trial.sample else "no graph input was found that leads there"
         reason = f"a changed region differs on {suspect.trial.case}, but {how}"
         return Verdict("inconclusive", reason, location=location, difference=location.difference, coverage=coverage)
-    if doubtful := next((each for each in decisions.values() if isinstance(each, Doubtful)), None):
-        return Verdict("inconclusive", doubtful.reason, location=doubtful.location, coverage=coverage)
+    if doubtful := next((each for each in decisions.values() if isinstance(each, Doubtful) and each.stands), None):
+        place = doubtful.location
+        return Verdict("inconclusive", doubtful.reason, location=place, difference=place.difference, coverage=coverage)
     if gap := next(gaps(plan, decisions, trials), None):
         return Verdict("inconclusive", gap.reason, location=gap.location, coverage=coverage)
     loss, outcomes = _accuracy_loss(trials), [trial.outcome for trial in trials]
@@ -117,7 +119,7 @@ def of_conclusion(task: Task, conclusion: Conclusion, trials: Sequence[Trial]) -
             trial.outcome.flipped for trial in trials if trial.sample and trial.case.generic
         ),
         "a changed region differs on values that no input was found to give it": any(
-            isinstance(each, Suspect) for each in decisions.values()
+            isinstance(each, Suspect | Doubtful) for each in decisions.values()
         ),
     }
     proofs = [decisions.get(region) for region in plan.regions]

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 
-from npulab.equiv.align.bodies import BodyPair, paired_bodies, twins
+import numpy as np
+
+from npulab.equiv import tuning
+from npulab.equiv.align.bodies import Body, BodyPair, paired_bodies, twins
 from npulab.equiv.align.regions import Region
 from npulab.equiv.decide.domains import likely_domains
-from npulab.equiv.decide.means import Decisions, Doubtful, Proved, Trying
+from npulab.equiv.decide.means import Decisions, Doubtful, Proved, Trying, is_settled
 from npulab.equiv.decide.plan import Plan
+from npulab.equiv.inputs.feeding import Case, Feeder
+from npulab.equiv.inputs.probes import aimed_probes
 from npulab.equiv.inputs.samples import Sample
 from npulab.equiv.inputs.task import Task
 from npulab.equiv.numeric.terms import Operation, cone
+from npulab.equiv.proof.conditions import Guard
 from npulab.equiv.verdict import Location, Verdict
 from npulab.equiv.witness.suspect import Suspect
 
@@ -29,19 +36,48 @@ def by_bodies(compare: Callable[[Task], Verdict], plan: Plan, regions: Sequence[
             if all(each and each[2].proved for each in checked[old, new]) and _is_all_of(region, old, new):
                 decisions[region] = Proved(exact=False)
             for bodies, sample, verdict in filter(None, checked[old, new]):
-                if verdict.status == "inconclusive" and verdict.difference and _is_free(old) and verdict.location:
-                    place = Location(new.node.name, new.node.op, new.node.output.name, inner=verdict.location.node)
-                    decisions[region] = Doubtful(f"in {bodies.new}, {verdict.reason}", place)
-                if verdict.counterexample is None or region in decisions:
-                    continue
-                real, found = sample.values(region.pair.leaves), bodies.outside(verdict.counterexample)
-                fitting = {t: array for t, array in found.items() if t in real and array.shape == real[t].shape}
-                label = f"{verdict.input_kind} in {bodies.new}"
-                case = replace(sample.case, feeds={**real, **fitting}, label=label, generic=False, own=False)
-                if trial := plan.task.alone(region.pair, case):
-                    yield trial
-                    decisions |= {region: Suspect(region, trial, region.stands_alone)} if trial.outcome.finding else {}
+                if verdict.difference and not is_settled(known := decisions.get(region)):
+                    found = yield from _on_the_holder(plan, region, bodies, sample, verdict)
+                    if isinstance(found, Suspect) or not (isinstance(known, Doubtful) and known.stands):
+                        decisions[region] = found
     return decisions
+
+
+def _on_the_holder(
+    plan: Plan, region: Region, bodies: BodyPair, sample: Sample, verdict: Verdict
+) -> Trying[Suspect | Doubtful]:
+    """First the values that the bodies differ on. Where those lead elsewhere, probes that are made to lead there."""
+    holder, real = bodies.new.step.node, sample.values(region.pair.leaves)
+    found = bodies.outside(verdict.counterexample) if verdict.counterexample is not None else {}
+    fitting = {term: array for term, array in found.items() if term in real and array.shape == real[term].shape}
+    label = f"values on which {bodies.new} differs"
+    cases: Iterable[Case] = [replace(sample.case, feeds={**real, **fitting}, label=label, generic=False, own=False)]
+    if is_guarded := holder.op == "If" and not _is_free(bodies.old.step):
+        cases = _into_the_branch(plan, region, bodies.old, *cases)
+    entries = set()
+    for trial in filter(None, (plan.task.alone(region.pair, case) for case in cases)):
+        yield trial
+        if trial.outcome.finding:
+            return Suspect(region, trial, region.stands_alone)
+        if (holder, bodies.new.graph.digest) in trial.outcome.executed:
+            entries.add(tuple(array.tobytes() for term, array in trial.case.feeds.items() if term in bodies.names))
+    inner = verdict.location.node if verdict.location else None
+    place = Location(holder.name, holder.op, holder.output.name, inner=inner, difference=verdict.difference)
+    if is_guarded:
+        reason = f"{bodies.new} differs on some values, and few inputs were found that take it"
+        return Doubtful(reason, place, stands=len(entries) < tuning.FEWEST_SAMPLES)
+    return Doubtful(f"in {bodies.new}, {verdict.reason}", place, holder.op == "If" and verdict.status == "inconclusive")
+
+
+def _into_the_branch(plan: Plan, region: Region, body: Body, first: Case) -> Iterator[Case]:
+    task, pair, domains = plan.task, region.pair, likely_domains(plan, region)
+    shapes = {term: array.shape for term, array in first.feeds.items()}
+    feeder = Feeder(pair, pair.leaves, task.before.values, task.settings.seed, domains, shapes)
+    count = max(int(tuning.FOR_A_SUSPECT / task.work(pair).trial(first.sizes)), tuning.PROBES_A_BRANCH)
+    probes = islice(feeder.distinct(aimed_probes(feeder.slots(first.sizes) or ())), count)
+    guard, rng = Guard(body, plan.pool, domains, first.sizes), np.random.default_rng(task.settings.seed)
+    for case in chain([first], *(islice(feeder.cases(probe, first.sizes), 1) for probe in probes)):
+        yield replace(case, feeds=guard.met(case.feeds, rng), generic=False)
 
 
 def _checked(
@@ -60,10 +96,11 @@ def _checked(
     return bodies, sample, verdict
 
 
-def _is_free(step: Operation) -> bool:
-    """Whether it is an If whose condition says nothing about what its branches read."""
-    condition, captures = (set(cone(terms, lambda term: False)[1]) for terms in (step.reads[:1], step.reads[1:]))
-    return step.node.op == "If" and condition.isdisjoint(captures)
+def _is_free(branching: Operation) -> bool:
+    """Whether its condition says nothing about what its branches read."""
+    reads = branching.reads[:1], branching.reads[1:]
+    condition, captures = (set(cone(terms, lambda term: False)[1]) for terms in reads)
+    return condition.isdisjoint(captures)
 
 
 def _is_all_of(region: Region, old: Operation, new: Operation) -> bool:

@@ -121,6 +121,12 @@ class InputPool:
         """Without integers or branches, other values are all but sure to be accepted, so that is not tried first."""
         return not self.feeder.has_integers and not any(step.node.subgraphs for step in self.pair.before_steps)
 
+    @cached_property
+    def is_bounded(self) -> bool:
+        """Whether each input keeps to a range that the user gave, to a table that it indexes, or to two values."""
+        indices = {term for term, aim in self.feeder.aims.items() if aim.indexes}
+        return all(term in self.domains or term in indices or term.value.dtype == bool for term in self.before.inputs)
+
     def refuses(self, recipe: Recipe) -> bool:
         """Whether the original itself rejects the recipe, as opposed to its being too large to run."""
         for case in islice(self.feeder.cases(recipe.probe, recipe.sizes, recipe.pinned), 1):

@@ -166,9 +166,8 @@ def _spread(rng: Generator, slot: Slot, low: float, high: float, signs: Sequence
 
 
 def _among(rng: Generator, slot: Slot, numbers: Sequence[Number]) -> Array:
-    return np.array(numbers, object if slot.dtype in dtypes.INTEGERS else float)[
-        rng.integers(0, len(numbers), slot.shape)
-    ]
+    places = np.ravel(rng.integers(0, len(numbers), slot.shape))
+    return np.array(numbers, object if slot.dtype in dtypes.INTEGERS else float)[places].reshape(slot.shape)
 
 
 def _rows(rng: Generator, slot: Slot) -> Array:

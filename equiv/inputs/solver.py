@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -78,6 +78,18 @@ class Solver:
                         break
                 settled.append(symbol == model.eval(symbol, True))
         return model, {**wish, **{name: model.eval(self.symbols[name], True).as_long() for name in names}}
+
+    def granting(self, wishes: Sequence[Formula], *claims: Formula) -> z3.ModelRef | None:
+        """A model of the claims in which many of the wishes hold, the first before the last."""
+        model, granted, pending = self.ask(*claims), list(claims), [list(wishes)]
+        for _ in range(tuning.QUESTIONS_A_REPAIR):
+            if not pending or not isinstance(model, z3.ModelRef):
+                break
+            if isinstance(found := self.ask(*granted, *(group := pending.pop())), z3.ModelRef):
+                model, granted = found, [*granted, *group]
+            elif len(group) > 1:
+                pending += [group[len(group) // 2 :], group[: len(group) // 2]]
+        return model if isinstance(model, z3.ModelRef) else None
 
     def _least(self, symbol: Formula, low: int, model: z3.ModelRef, claims: list[Formula]) -> z3.ModelRef:
         while low < (high := model.eval(symbol, True).as_long()):

@@ -8,6 +8,7 @@ from functools import partial
 from npulab.equiv import tuning
 from npulab.equiv.inputs.feeding import Case
 from npulab.equiv.inputs.pool import InputPool
+from npulab.equiv.inputs.probes import ORDINARY
 from npulab.equiv.inputs.samples import Sample, ValueCache
 from npulab.equiv.inputs.settings import Inputs, Ranges, Settings
 from npulab.equiv.inputs.work import Work
@@ -69,7 +70,7 @@ class Task:
 
     def alone(self, pair: Pair, case: Case, screened: bool = False) -> Trial | None:
         """The pair on given values of its leaves; None where the original rejects them."""
-        return self._judged(pair, case, screened, Provenance(case.special, case.own))
+        return self._judged(pair, case, screened, Provenance(case.special, case.own, bounded=self.pool.is_bounded))
 
     def _judged(self, pair: Pair, case: Case, screened: bool, provenance: Provenance) -> Trial | None:
         try:
@@ -85,7 +86,8 @@ class Task:
             try:
                 case = replace(sample.case, feeds=sample.values(pair.leaves))
                 recall = partial(sample.cache.results, sample.number)
-                provenance = Provenance(case.special, case.own, sample in self.pool.everyday, recall)
+                is_everyday, is_usual = sample in self.pool.everyday, case.own or case.label == ORDINARY.label
+                provenance = Provenance(case.special, case.own, is_everyday, recall, is_usual, self.pool.is_bounded)
                 trial = self._judged(pair, case, screened, provenance)
             except RejectedError:
                 trial = None

@@ -15,11 +15,8 @@ from npulab.ir import Array, DType
 from npulab.ir.core import dtypes
 
 
-def distance(result: Array, exact: Array, typical: bool = False) -> float:
-    """The relative L2 error over the finite elements, or of integers the share that is wrong.
-
-    With `typical` it is that of the median element, which a few flips do not move.
-    """
+def distance(result: Array, exact: Array) -> float:
+    """The relative L2 error over the finite elements, or of integers the share that is wrong."""
     if result.shape != exact.shape:
         return math.inf
     if result.dtype not in dtypes.FLOATS:
@@ -32,8 +29,7 @@ def distance(result: Array, exact: Array, typical: bool = False) -> float:
     # A mask's huge elements are exact, and would drown the error of all the others.
     counted = sizes <= tuning.MASK_FACTOR * (sizes + errors)[errors > 0].max()
     errors, sizes = errors[counted], sizes[counted]
-    error = np.median(errors) * math.sqrt(errors.size) if typical else np.linalg.norm(errors)
-    return float(error / np.linalg.norm(sizes)) if sizes.any() else 0.0
+    return float(np.linalg.norm(errors) / np.linalg.norm(sizes)) if sizes.any() else 0.0
 
 
 def half_the_digits(dtype: DType) -> float:
@@ -41,17 +37,26 @@ def half_the_digits(dtype: DType) -> float:
     return math.sqrt(float(dtypes.info(dtype).eps)) if dtype in dtypes.FLOATS else tuning.RUINED
 
 
-def ruin_of(reruns: Reruns, output: int, before: Array, after: Array, max_error: float | None) -> str | None:
-    """Says so where the second result is further from the exact one than the limit, and far further than the first."""
-    limit = half_the_digits(before.dtype) if max_error is None else max_error
+def excess_over(max_error: float, before: Array, after: Array) -> str | None:
+    """Says so where the results are further apart than the user allows."""
+    if before.shape != after.shape or (error := distance(after, before)) <= max_error:
+        return None
+    return f"the second graph is less accurate than the {max_error:g} allowed: {_measure(before)} is {error:.1e}"
+
+
+def ruin_of(reruns: Reruns, output: int, before: Array, after: Array) -> str | None:
+    """Says so where the second result has lost half its digits, and far more of them than the first."""
+    limit = half_the_digits(before.dtype)
     if before.shape != after.shape or is_close(before, after) or distance(after, before) <= limit / 2:
         return None
 
     def is_ruined(first: Array, second: Array, exact: Runs | None) -> bool:
-        if exact is None:
+        if exact is None or not first.shape == second.shape == (true := exact[0][output]).shape:
             return False
-        bound = max(limit, tuning.FAR_WORSE * distance(first, exact[0][output]))
-        return bound < distance(second, exact[0][output], typical=reruns.pair.can_flip) < math.inf
+        if not max(limit, tuning.FAR_WORSE * distance(first, true)) < distance(second, true):
+            return False
+        may_be_luck = reruns.pair.can_flip and second.dtype in dtypes.FLOATS
+        return not may_be_luck or _usual_error(second, true) > tuning.FAR_WORSE * _usual_error(first, true)
 
     if reruns.wide is None or not is_ruined(before, after, reruns.wide):
         return None
@@ -60,8 +65,18 @@ def ruin_of(reruns: Reruns, output: int, before: Array, after: Array, max_error:
         if runs is None or not is_ruined(runs[0][output], runs[1][output], reruns.attempt(feeds, wide)):
             return None
     first, second = (distance(each, reruns.wide[0][output]) for each in (before, after))
-    measure = "its relative L2 error" if before.dtype in dtypes.FLOATS else "the share that it gets wrong"
-    return f"rounding ruins the second graph's result: {measure} is {second:.1e}, and the first's {first:.1e}"
+    return f"rounding ruins the second graph's result: {_measure(before)} is {second:.1e}, and the first's {first:.1e}"
+
+
+def _measure(result: Array) -> str:
+    return "its relative L2 error" if result.dtype in dtypes.FLOATS else "the share that it gets wrong"
+
+
+def _usual_error(result: Array, exact: Array) -> float:
+    """The median error of the inexact elements, which a few flips do not move. Where few are inexact, those flipped."""
+    errors = np.abs(result.astype(np.float64) - exact)
+    errors = errors[np.isfinite(errors) & (errors > 0)]
+    return float(np.median(errors)) if errors.size > tuning.FEW_FLIPS * result.size else 0.0
 
 
 def _stirred(array: Array, share: float) -> Array:

@@ -10,7 +10,7 @@ from typing import final
 import numpy as np
 
 from npulab.equiv import tuning
-from npulab.equiv.numeric.accuracy import distance, ruin_of
+from npulab.equiv.numeric.accuracy import distance, excess_over, ruin_of
 from npulab.equiv.numeric.band import CLEAR, PLAIN, VISIBLE, Results, against_band, is_close, relative_error
 from npulab.equiv.numeric.control import TooManyRoundsError
 from npulab.equiv.numeric.pair import Pair
@@ -30,10 +30,13 @@ _POLES = ("Log", "Log1p", "Sqrt", "Atanh", "Acosh", "Asin", "Acos")
 class Rules:
     exact: bool = False
     special_values: bool = False
-    # The relative L2 error up to which the second graph may round worse. None allows half of the output's digits.
+    # How far apart rounding may take the results, as a relative L2 error. None allows half of the output's digits.
     max_error: float | None = None
-    # The second graph quantizes, which rounds in float64 too, so that `max_error` bounds any difference.
+    # The second graph quantizes, which rounds in float64 too, so that `max_error` bounds any difference. It was made
+    # for usual inputs, and is held to no others.
     quantizes: bool = False
+    # The second graph is narrower on purpose, so it may overflow on inputs that the user does not expect.
+    narrows: bool = False
     # What a runtime under test computes in, where that is narrower than the graph's dtypes.
     precision: DType | None = None
     # Spare the wide runs where the declared ones are as close as rounding leaves them. It is for dear pairs that
@@ -80,6 +83,8 @@ class Provenance:
     own: bool = False  # the user gave them
     everyday: bool = False  # they are ordinary or the user's, so that lost accuracy is a fault
     recall: Recall | None = None
+    usual: bool = False  # they are ordinary, at whatever size, or the user's
+    bounded: bool = False  # they all lie within ranges that the user gave
 
 
 def judge(pair: Pair, feeds: Arrays, rules: Rules, provenance: Provenance) -> Outcome:
@@ -110,7 +115,8 @@ def judge(pair: Pair, feeds: Arrays, rules: Rules, provenance: Provenance) -> Ou
 
 
 def _ruin(reruns: Reruns, output: int, a: Array, b: Array, rules: Rules) -> Finding | None:
-    if (detail := ruin_of(reruns, output, a, b, rules.max_error)) is None:
+    detail = ruin_of(reruns, output, a, b) if rules.max_error is None else excess_over(rules.max_error, a, b)
+    if detail is None:
         return None
     gaps = np.nan_to_num(np.abs(a.astype(np.float64) - b.astype(np.float64)), nan=0, posinf=0)
     return Finding(output, replace(_at("accuracy", int(gaps.argmax()), a, b), detail=detail), PLAIN)
@@ -133,6 +139,8 @@ class _Trial:
         elif (a.shape, a.dtype) != (b.shape, b.dtype):
             types = [each.dtype.name + dims.spell(each.shape) for each in (a, b)]
             self._report(output, Difference("signature", "it is {} before and {} after".format(*types)), math.inf)
+        elif self.rules.quantizes and not self.provenance.usual:
+            return
         elif self._is_within_stated_error(a, b):
             self.outcome.error = max(self.outcome.error, relative_error(a, b))
             self.outcome.compared.add(output)
@@ -286,7 +294,8 @@ class _Trial:
     def _persists(self, output: int, like: Array, places: Array) -> Array:
         """Where the declared runs still part grossly on slightly other inputs. At an edge, rounding decides."""
         lasting = np.zeros(places.size, bool)
-        is_ordinary = self.provenance.own or self.reruns.is_ordinary
+        is_expected = self.provenance.usual or self.provenance.bounded or not self.rules.narrows
+        is_ordinary = self.provenance.own or (self.reruns.is_ordinary and is_expected)
         for feeds in self.reruns.nearby(lambda array, share: array * (1 + share)) if is_ordinary else ():
             if runs := self.reruns.attempt(feeds, declared):
                 a, b = (each.astype(np.float64) for each in picked(runs, output, like, places))

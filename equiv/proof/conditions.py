@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
 import z3
 
 from npulab.equiv import tuning
@@ -15,7 +16,8 @@ from npulab.equiv.inputs.probes import Domain
 from npulab.equiv.inputs.sizes import Sizes, shape_at
 from npulab.equiv.inputs.solver import Formula
 from npulab.equiv.inputs.work import trips_of
-from npulab.equiv.numeric.terms import Arrays, Operation
+from npulab.equiv.numeric.terms import Arrays, Operation, Term
+from npulab.equiv.proof.formulas import literal
 from npulab.equiv.proof.symbolic import Encoding, UnencodableError
 from npulab.ir.core import dtypes
 from npulab.ir.ops.control import BRANCHES, decided
@@ -62,6 +64,36 @@ def entry_to(body: Body, pool: InputPool) -> Entry | Unreachable | None:
             arrays = encoding.read(found[0])
             return Entry(found[1], {term: arrays[term] for term in pool.before.inputs if term in arrays})
     return None
+
+
+class Guard:
+    """A branch's condition, as a formula in some earlier values at given sizes."""
+
+    def __init__(self, body: Body, pool: InputPool, domains: Mapping[Term, Domain], sizes: Sizes) -> None:
+        """`domains` has each of those values."""
+        self._encoding = encoding = Encoding(pool.before.values, domains.keys(), lambda value: shape_at(value, sizes))
+        try:
+            self._claims = [*_guards(body, encoding), *encoding.within(domains)]
+        except (UnencodableError, ValueError, z3.Z3Exception):
+            self._claims = []
+        encoding.solver.bound({name: (size, size) for name, size in sizes.items()})
+
+    def met(self, feeds: Arrays, rng: np.random.Generator) -> Arrays:
+        """The values with few elements changed, so that the branch is taken; or as they are, where the solver fails."""
+        encoding = self._encoding
+        variables = {t: x for t, x in encoding.variables.items() if t in feeds and x.shape == feeds[t].shape}
+        if not self._claims or not variables:
+            return feeds
+        wishes = [
+            x == literal(number, term.value.dtype, encoding.solver.context)
+            for term, array in variables.items()
+            for x, number in zip(array.flat, feeds[term].flat)
+            if np.isfinite(number)
+        ]
+        model = encoding.solver.granting([wishes[each] for each in rng.permutation(len(wishes))], *self._claims)
+        return (
+            feeds if model is None else {**feeds, **{t: x for t, x in encoding.read(model).items() if t in variables}}
+        )
 
 
 def sizes_that_flip(steps: Iterable[Operation], pool: InputPool) -> Iterator[Sizes]:

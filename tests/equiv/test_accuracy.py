@@ -21,6 +21,7 @@ RUINS = {
     "an offset": (F, "s = Add(x, $300.0) @ d = Sub(t, $300.0) y = Tanh(d)"),
     "deep among harmless roundings": (F, "a = MatMul(x, W) g = Cast<to=11>(a) b = Cast<to=1>(g) s = Add(b, $300.0) @ d = Sub(t, $300.0) e = Tanh(d) y = MatMul(e, W)"),
     "before a choice": (F, "s = Add(x, $300.0) @ d = Sub(t, $300.0) c = Greater(d, $-2.0) y = Where(c, d, $0.0)"),
+    "before a choice that mostly gives 0": (F, "s = Add(x, $300.0) @ d = Sub(t, $300.0) c = Greater(d, $0.6) y = Where(c, d, $0.0)"),
     "before a label": ("(float[64,8] x) => (int64[64,1] y)", "s = Add(x, $8000.0) @ y = ArgMax<axis=1>(t)"),
     "beside a mask": (F, "s = Add(x, $300.0) @ d = Sub(t, $300.0) m = Expand($-1e9, $[1,8]) c = Concat<axis=0>(m, d) y = Slice(c, $[0], $[16], $[0])"),
     "of a float16 output": ("(float[16,8] x) => (float16[16,8] y)", "s = Add(x, $600.0) @ d = Sub(t, $600.0) y = Cast<to=10>(d)"),
@@ -83,6 +84,27 @@ def test_max_error_accepts_what_a_quantizer_loses():
     pair = graph(F, "y = MatMul(x, W)"), graph(F, body)
     statuses = [npulab.check(*pair, max_error=most, **BOUNDED).status for most in (None, 1e-4, 0.05)]
     assert statuses == ["different", "different", "equivalent"]
+
+
+def test_max_error_is_a_bound_where_the_first_graph_is_narrow_too():
+    body = "h = Cast<to=10>(x) k = Cast<to=10>($@) s = Add(h, k) d = Sub(s, k) y = Cast<to=1>(d)"
+    pair = [sketch(F, body.replace("@", offset)) for offset in ("24.0", "200.0")]
+    verdicts = [npulab.check(*map(npulab.load, pair), max_error=most, **BOUNDED) for most in (0.01, 0.1)]
+    assert [each.status for each in verdicts] == ["different", "equivalent"]
+
+
+def test_max_error_accepts_another_calibration_on_ordinary_inputs():
+    body = "q = QuantizeLinear(a, $@) y = DequantizeLinear(q, $@)"
+    pair = [graph(F, "a = Abs(x) " + body.replace("@", scale)) for scale in ("0.02", "0.03")]
+    assert [npulab.check(*pair, max_error=most).status for most in (1e-3, 0.05)] == ["different", "equivalent"]
+
+
+def test_a_stated_loss_allows_overflow_only_on_inputs_that_the_user_does_not_expect():
+    pair = graph(F, "y = Mul(x, x)"), graph(F, "h = Cast<to=10>(x) s = Mul(h, h) y = Cast<to=1>(s)")
+    assert "overflow on large inputs" in npulab.check(*pair, max_error=0.01).notes[-1]
+    assert npulab.check(*pair, max_error=0.01, **BOUNDED)
+    for options in {"ranges": {"x": (-500, 500)}}, {"inputs": {"x": np.full((16, 8), 300, "f")}}:
+        assert npulab.check(*pair, max_error=0.01, **options).difference.kind == "overflow"
 
 
 def test_float16_outputs_still_get_their_numbers():

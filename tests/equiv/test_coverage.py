@@ -32,6 +32,11 @@ FAULTS = {
     "a branch behind a hash": (MODE, branching("m = Mul(k, $48271) h = Mod(m, $65536) c = Equal(h, $12345)", "u = @(x) p = Exp(u)"), "Sin", "Cos", "u"),
     "a branch within a branch": (MODE, branching("c = Greater(k, $5000)", "h = Mod(k, $97) d = Equal(h, $13) p = If(d) <then_branch = e () => (float[4] u) { u = @(x) }, else_branch = f () => (float[4] v) { v = Neg(x) }>"), "Sin", "Cos", "u"),
     "a rare value in a rare branch": (MODE, branching("c = Equal(k, $777)", "t = Mul(x, $0.5) u = Min(t, $@) p = Sin(u)"), "900.0", "901.0", "u"),
+    "a branch behind a narrow window on what it reads": (LIST, branching("s = ReduceSum<keepdims=0>(x) g = Greater(s, $37.0) l = Less(s, $37.1) c = And(g, l)", "p = @(x)"), "Relu", "Abs", "p"),
+    "a branch behind the first of its tokens": ("(int64[N] k, float[N] x) => (float[N] y)", branching("s = Gather(k, $0) c = Equal(s, $101)", "m = Mod<fmod=@>(k, $7) p = Cast<to=1>(m)"), "0", "1", "m"),
+    "a fault beside what the condition rules out": (LIST, branching("s = Gather(x, $0) c = Equal(s, $7.0)", "t = @ p = Mul(t, x)"), "Abs(s)", "Min(x, $7.0)", None),
+    "a position in 16 bits": ("(float[N] x) => (int64[1] y)", "a = ArgMax(x) t = Cast<to=@>(a) y = Cast<to=7>(t)", "6", "5", "t"),
+    "a square of the round": (MODE, looping("k", "q = Mul(i, i) e = Greater(q, $40000) u = @(s) t = Where(e, u, s)"), "Sin", "Cos", "u"),
     "a branch for long inputs": (LIST, branching(LONG, "u = @(x) p = Exp(u)"), "Sin", "Cos", "u"),
     "a late round": (MODE, looping("k", "l = Less(i, $60) u = @(s) t = Where(l, s, u)"), "Sin", "Cos", "u"),
     "a counter that is not reset": (LIST, scanning("o = Where(e, @, u)"), "$0", "u", "o"),
@@ -71,6 +76,27 @@ def test_a_right_rewrite_of_control_flow_raises_no_alarm(name):
     signature, *bodies = CORRECT[name]
     verdict = npulab.check(*(graph(signature, body) for body in bodies))
     assert verdict.status == "equivalent", verdict
+
+
+def test_a_branch_that_differs_where_few_inputs_lead_is_not_equivalent():
+    test = "m = ReduceProd<keepdims=0>(x) c = Equal(m, $1.0)"
+    before, after = (sketch(MODE, branching(test, f"p = {op}(x)")) for op in ("Abs", "Identity"))
+    assert replays(before, after, {"k": np.int64(0), "x": np.float32([-2, -0.5, 1, 1])})
+    assert npulab.check(npulab.load(before), npulab.load(after)).status != "equivalent"
+
+
+def test_a_causal_mask_from_shapes_is_checked():
+    mask = "r = Range($0, $3, $1) k = Range($0, $5, $1) q = Unsqueeze(r, $[1]) c = LessOrEqual(k, q)"
+    mask = f"a = Shape<start=1,end=2>(x) n = Squeeze(a) {mask.replace('$3', 'n')}"
+    bodies = (f"{mask} u = {twice} y = Where(c, u, x)" for twice in ("Add(x, x)", "Mul(x, $2.0)"))
+    assert npulab.check(*(graph("(float[N,3,5] x) => (float[N,3,5] y)", body) for body in bodies))
+
+
+def test_a_scalar_input_may_meet_thresholds_beyond_its_dtype():
+    body = "s = Size(x) e = Add(s, k) r = Range(k, e, $1) c = Cast<to=@>(r) d = Cast<to=7>(c) y = Add(x, d)"
+    pair = [graph("(int64[N] x, int64 k) => (int64[N] y)", body.replace("@", to)) for to in ("7", "1")]
+    assert npulab.check(*pair, ranges={"x": (0, 9)}).status == "equivalent"
+    assert npulab.check(*pair, inputs={"x": np.int64([1]), "k": np.int64(2**24 + 1)}).status == "different"
 
 
 def test_a_right_rewrite_in_a_rare_branch_is_covered_and_proved():

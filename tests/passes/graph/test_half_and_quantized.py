@@ -88,6 +88,11 @@ def test_a_fusion_that_cures_an_overflow_is_kept_and_says_so():
     assert "norms has removed a 16-bit step that overflowed" in str(result)
 
 
+def test_a_cure_that_only_the_users_sample_shows_is_told_too():
+    x = np.random.default_rng(0).normal(0, 1000, (4, 8)).astype("float16")
+    assert "norms has removed a 16-bit step" in str(npulab.optimize(built(norm, "float16"), ["norms"], inputs={"x": x}))
+
+
 def test_a_site_that_would_overflow_costs_no_other_its_rewrite():
     b, weight = layers("float16")
     x, outputs = b.input("x", "float16", (2, 4, 8)), {}
