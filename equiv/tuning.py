@@ -26,6 +26,9 @@ FEW_FLIPS = 1 / 16
 NEARBY = (0.03, -0.03)
 # Elements this many times larger than the others are a mask's, and set no scale for them.
 MASK_FACTOR = 256
+# In a result, a mask is at least so large, as -1e3 is with a score added, and so many times the rest. Padding, a causal
+# mask and their sum give it up to so many different values.
+LEAST_MASK, MASK_GAP, MASK_LEVELS = 500.0, 16, 3
 # From this factor on, a loss of accuracy is worth a warning, and a pass must declare it.
 LARGE_ACCURACY_LOSS = 100.0
 

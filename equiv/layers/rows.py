@@ -73,6 +73,8 @@ class Layer:
         return row
 
     def to_dict(self) -> dict[str, Any]:
+        if self.verdict is None:  # a diff measures, and judges nothing
+            return {name: item for name, item in asdict(self).items() if name != "verdict"}
         return asdict(self) | {"passes_cosine_rule": self.passes_cosine_rule}
 
 
@@ -151,7 +153,8 @@ def _shortened(name: str, room: int) -> str:
     if len(name) <= room:
         return name
     number = next((place for place, letter in enumerate(name) if letter.isdigit()), 0)
-    name = name[name.rfind("/", 0, number) + 1 :]
+    if (start := name.rfind("/", 0, number)) > len(".."):
+        name = f"..{name[start:]}"
     return name if len(name) <= room else f"{name[: room // 2 - 1]}..{name[-(room - room // 2 - 1) :]}"
 
 

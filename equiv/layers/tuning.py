@@ -45,6 +45,8 @@ LARGE_GAP = 0.15
 UNDONE = 0.7
 # A layer that adds so many times the outputs' error does no harm on these inputs.
 ABSORBED = 1000
+# An error that grows so many times in one layer has leapt there.
+LEAP = 10
 # Loops are unrolled up to so many nodes; a longer one is one layer.
 MOST_UNROLLED = 4000
 # The reference's values beyond so many bytes wait in a temporary file.

@@ -8,6 +8,7 @@ import numpy as np
 
 from npulab.equiv import tuning
 from npulab.equiv.numeric.band import is_close
+from npulab.equiv.numeric.masks import masked_elements
 from npulab.equiv.numeric.reruns import Reruns, Runs
 from npulab.equiv.numeric.runs import wide
 from npulab.equiv.numeric.terms import declared
@@ -16,20 +17,23 @@ from npulab.ir.core import dtypes
 
 
 def distance(result: Array, exact: Array) -> float:
-    """The relative L2 error over the finite elements, or of integers the share that is wrong."""
+    """The error at an output: relative L2 over the finite elements, or of indices and flags the share that is wrong.
+
+    A mask's huge elements would drown the error of the rest, so that is also taken alone, and the worse counts.
+    """
     if result.shape != exact.shape:
         return math.inf
-    if result.dtype not in dtypes.FLOATS:
+    if _are_labels(exact):
         return np.count_nonzero(result != exact) / max(result.size, 1)
     result, exact = result.astype(np.float64), exact.astype(np.float64)
     finite = np.isfinite(result) & np.isfinite(exact)
-    errors, sizes = np.abs(result[finite] - exact[finite]), np.abs(exact[finite])
-    if not errors.any():
-        return 0.0
-    # A mask's huge elements are exact, and would drown the error of all the others.
-    counted = sizes <= tuning.MASK_FACTOR * (sizes + errors)[errors > 0].max()
-    errors, sizes = errors[counted], sizes[counted]
-    return float(np.linalg.norm(errors) / np.linalg.norm(sizes)) if sizes.any() else 0.0
+    exact, errors = exact[finite], result[finite] - exact[finite]
+
+    def relative(counted: Array | slice) -> float:
+        return float(np.linalg.norm(errors[counted]) / np.linalg.norm(exact[counted])) if exact[counted].any() else 0.0
+
+    masked = masked_elements(exact, errors != 0)
+    return max(relative(slice(None)), relative(~masked) if masked.any() else 0.0)
 
 
 def half_the_digits(dtype: DType) -> float:
@@ -69,7 +73,12 @@ def ruin_of(reruns: Reruns, output: int, before: Array, after: Array) -> str | N
 
 
 def _measure(result: Array) -> str:
-    return "its relative L2 error" if result.dtype in dtypes.FLOATS else "the share that it gets wrong"
+    return "the share that it gets wrong" if _are_labels(result) else "its relative L2 error"
+
+
+def _are_labels(array: Array) -> bool:
+    """Narrower integers, such as pixels and quantized values, are numbers."""
+    return array.dtype in dtypes.INDICES or array.dtype == dtypes.BOOL
 
 
 def _usual_error(result: Array, exact: Array) -> float:

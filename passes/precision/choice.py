@@ -14,9 +14,10 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from npulab.ir import Node
+from npulab.ir.analysis.products import is_product
 from npulab.ir.core import dtypes
 from npulab.passes.precision import tuning
-from npulab.passes.precision.dataflow import Dataflow, Site, is_product
+from npulab.passes.precision.dataflow import Dataflow, Site
 from npulab.passes.precision.prices import Prices
 from npulab.passes.precision.sensitivity import Errors
 

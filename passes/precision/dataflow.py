@@ -107,12 +107,6 @@ def with_bodies(graph: Graph) -> Iterator[Graph]:
             yield from with_bodies(body)
 
 
-def is_product(node: Node) -> bool:
-    """Whether it is a matmul or a convolution, or a fused op that holds one."""
-    inner = node.decomposition.walk() if node.decomposition else ()
-    return any(has_trait(each, Trait.MATMUL | Trait.CONVOLUTION) for each in (node, *inner))
-
-
 def _is_function(node: Node) -> bool:
     """A model's own function may hold a whole layer, of which one node overflows."""
     assert node.decomposition is not None

@@ -14,13 +14,14 @@ import numpy as np
 from npulab.hw_model import Chip, estimate
 from npulab.interp import running
 from npulab.ir import Graph, Node, input_shapes
+from npulab.ir.analysis.products import is_product
 from npulab.ir.core.dtypes import BFLOAT16
 from npulab.ir.core.marks import ONNX
 from npulab.ir.formats.opset import Opsets
 from npulab.passes.precision import tuning
 from npulab.passes.precision.choice import Choice
 from npulab.passes.precision.conversion import Converter
-from npulab.passes.precision.dataflow import Dataflow, Site, is_product, with_bodies
+from npulab.passes.precision.dataflow import Dataflow, Site, with_bodies
 from npulab.passes.precision.masks import Masks
 from npulab.passes.precision.origins import Origins
 from npulab.passes.precision.prices import Prices

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from npulab.equiv.numeric.masks import masked_elements
 from npulab.interp import run_node
 from npulab.interp.backend.implementation import Call, Tensor, unguarded
 from npulab.interp.backend.xla import on_xla
@@ -92,8 +93,10 @@ class _Sweep:
 
     def _as_output(self, array: Array) -> Slopes:
         """Also where no derivative leads on, as into an ArgMax: then the value's own relative error counts."""
-        length = float(np.linalg.norm(array[np.isfinite(array)].astype(np.float64))) or 1
-        draws = (self.random.standard_normal(array.shape, FLOAT32) for _ in range(tuning.DIRECTIONS))
+        numbers = np.nan_to_num(array.astype(np.float64), nan=0, posinf=0, neginf=0)
+        counted = ~masked_elements(numbers, numbers != 0)
+        length = float(np.linalg.norm(numbers[counted])) or 1
+        draws = (counted * self.random.standard_normal(array.shape, FLOAT32) for _ in range(tuning.DIRECTIONS))
         return [np.asarray(draw / length).astype(array.dtype) for draw in draws]
 
     def _hand_back(self, array: Array, value: Value | None, reader: Node | None, slopes: Slopes) -> None:

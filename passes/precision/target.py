@@ -13,6 +13,7 @@ import numpy as np
 from npulab.equiv.inputs.pool import InputPool
 from npulab.equiv.inputs.samples import ValueCache
 from npulab.equiv.inputs.settings import Settings
+from npulab.equiv.layers.measures import output_error
 from npulab.equiv.numeric.pair import Pair
 from npulab.equiv.numeric.terms import Side, Terms
 from npulab.interp import run_steps, running
@@ -23,9 +24,6 @@ from npulab.ir.analysis.weights import require_weights
 from npulab.ir.core import dtypes
 from npulab.passes.precision import tuning
 from npulab.support.errors import ExecutionError, InputError, UnsupportedError
-
-# Elements from this size on that come out the very same are masks, as on logits. They would drown any error.
-_MASK_SIZE = 1e9
 
 
 class Target:
@@ -56,7 +54,7 @@ class Target:
             found = run_steps(graph, sample)
         except ExecutionError:  # rounding has pushed an index out of range
             return math.inf
-        return max(_distance(array, found[name]) for name, array in expected.items())
+        return max(output_error(found[name], array) for name, array in expected.items())
 
     def _random_sample(self, number: int) -> dict[str, Array]:
         with running():
@@ -74,16 +72,3 @@ def _narrow_dtype(precision: Any) -> dtypes.DType:
     except UnsupportedError:
         pass
     raise InputError(f"the precision must be float16 or bfloat16, not {precision!r}")
-
-
-def _distance(expected: Array, found: Array) -> float:
-    """The relative L2 error of floats, and for other outputs the share that differs."""
-    if expected.shape != found.shape:
-        return math.inf
-    if expected.dtype not in dtypes.FLOATS:
-        return np.count_nonzero(expected != found) / max(expected.size, 1)
-    counts = ~np.isnan(expected) & ((expected != found) | (np.abs(expected.astype(np.float32)) < _MASK_SIZE))
-    true = expected[counts].astype(np.float64)
-    with np.errstate(all="ignore"):
-        gap = np.linalg.norm(found[counts] - true)
-        return float(np.nan_to_num(gap and gap / np.linalg.norm(true), nan=math.inf, posinf=math.inf))

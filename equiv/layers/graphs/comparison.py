@@ -8,6 +8,7 @@ from tempfile import TemporaryFile
 import numpy as np
 
 from npulab.equiv.layers import tuning
+from npulab.equiv.layers.graphs.leaps import find_leap
 from npulab.equiv.layers.graphs.matching import match_values
 from npulab.equiv.layers.graphs.measuring import Measured, measure
 from npulab.equiv.layers.graphs.reference import Match, Reference
@@ -36,7 +37,6 @@ def compare_layers(
         v.name for v in candidate.outputs if v.name not in outputs
     ]:
         notes.append(f"only one graph has the output {listed(lone)}")
-    errors = dict.fromkeys(outputs, 0.0)
     totals: dict[tuple[str, str | None], Measured] = {}
     matchings: dict[object, dict[str, Match]] = {}
     for number, sample in enumerate(samples, 1):
@@ -55,14 +55,16 @@ def compare_layers(
                 matchings[key] = match_values(values, spelled, feeds, inputs | outputs, progress)
             matches = matchings[key] | {own: Match(name) for own, name in outputs.items()}
             for measured in measure(values, spelled, feeds, matches, progress):
-                pair = name, _ = measured.row.value, measured.row.reference_value
+                pair = measured.row.value, measured.row.reference_value
                 totals[pair] = totals[pair] + measured if pair in totals else measured
-                if name in errors:
-                    errors[name] = max(errors[name], measured.so_far.relative)
-    rows = Layers(each.row.measured(each.added, each.so_far, each.fit) for each in totals.values())
-    if max(row.added or 0 for row in rows) > tuning.ABSORBED * max(*errors.values(), tuning.LEAST_GAP):
+    rows = Layers(each.filled_row() for each in totals.values())
+    errors = dict.fromkeys(outputs, 0.0) | {row.value: row.error or 0.0 for row in rows if row.value in outputs}
+    # Past 1, all of a value is lost, and no more than that can reach the outputs.
+    if min(max(row.added or 0 for row in rows), 1) > tuning.ABSORBED * max(*errors.values(), tuning.LEAST_GAP):
         notes.append("next to nothing of the largest added error reaches the outputs")
-    return Diff(errors, rows, _location(rows, reference), len(samples), notes=tuple(notes))
+    leap = find_leap(totals.values(), max(errors, key=errors.__getitem__))
+    notes += [str(leap)] if leap else []
+    return Diff(errors, rows, _location(rows, reference), len(samples), leap and leap.row, notes=tuple(notes))
 
 
 def _location(rows: Layers, reference: Graph) -> Location | None:

@@ -15,7 +15,8 @@ from npulab.equiv.layers import tuning
 from npulab.equiv.layers.graphs.reference import Match, Reference
 from npulab.equiv.layers.masks import masked_in_both
 from npulab.equiv.layers.measures import Distance
-from npulab.ir import Array, Node, Trait, has_trait
+from npulab.ir import Array
+from npulab.ir.analysis.products import is_product
 from npulab.ir.core import dtypes
 
 _MOST_AXES = 5
@@ -39,10 +40,6 @@ class Found(NamedTuple):
     def gap(self) -> float:
         """The relative error while that is small, but the same whichever tensor is the longer."""
         return math.hypot(self.turn, self.stretch)
-
-
-def is_product(node: Node) -> bool:
-    return has_trait(node, Trait.MATMUL | Trait.CONVOLUTION)
 
 
 class Lookup:

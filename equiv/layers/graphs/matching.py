@@ -16,12 +16,13 @@ from contextlib import suppress
 import numpy as np
 
 from npulab.equiv.layers import tuning
-from npulab.equiv.layers.graphs.lookup import Found, Lookup, Place, is_product
+from npulab.equiv.layers.graphs.lookup import Found, Lookup, Place
 from npulab.equiv.layers.graphs.reference import Handed, Match, Reference
 from npulab.equiv.layers.graphs.spelling import Spelled
 from npulab.equiv.layers.masks import mask_carriers
 from npulab.equiv.layers.recompute import Plan, Recomputation
 from npulab.ir import Array, Node, Trait, Value, has_trait
+from npulab.ir.analysis.products import is_product
 from npulab.ir.core import dtypes
 from npulab.support.errors import ExecutionError, LimitError
 

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from npulab.equiv.layers import tuning
 from npulab.equiv.layers.graphs.reference import Handed, Match, Reference
 from npulab.equiv.layers.graphs.spelling import Spelled
 from npulab.equiv.layers.masks import mask_carriers
-from npulab.equiv.layers.measures import Distance, Fit, Grid
+from npulab.equiv.layers.measures import Distance, Fit, Grid, output_error
 from npulab.equiv.layers.recompute import Operands, Plan, Recomputation
 from npulab.equiv.layers.rows import Layer
 from npulab.equiv.tuning import GROSS
 from npulab.interp import run_node
 from npulab.ir import Array, Node, dims
+from npulab.ir.analysis.discontinuity import can_flip
 from npulab.ir.core import dtypes
 from npulab.support.errors import ExecutionError, LimitError
 
@@ -30,11 +33,22 @@ class Measured:
     added: Distance | None
     so_far: Distance
     fit: Fit
+    # The matched values that its layer reads, and whether a last bit can decide a whole step in that layer.
+    sources: frozenset[str] = frozenset()
+    can_flip: bool = False
+    # Of an output, the error on its worst sample.
+    output_error: float | None = None
 
     def __add__(self, other: Measured) -> Measured:
         added = self.added + other.added if self.added and other.added else self.added or other.added
         row = self.row if self.row.note and (self.added or not other.added) else other.row
-        return Measured(row, added, self.so_far + other.so_far, self.fit + other.fit)
+        worst = max((each for each in (self.output_error, other.output_error) if each is not None), default=None)
+        sums = self.so_far + other.so_far, self.fit + other.fit
+        return Measured(row, added, *sums, self.sources | other.sources, self.can_flip or other.can_flip, worst)
+
+    def filled_row(self) -> Layer:
+        row = self.row.measured(self.added, self.so_far, self.fit)
+        return row if self.output_error is None else replace(row, error=self.output_error)
 
 
 def measure(
@@ -69,12 +83,31 @@ class _Runs:
         self.too_large: set[str] = set()
 
     def measured(self, name: str) -> Measured | None:
+        whole, layer = self._from_inputs(name), self.plan.layer(name, lambda each, _: each in self.handed)
+        if (measured := self._compared(name, whole, layer)) is None:
+            return None
+        sources = frozenset(value.name for node in layer for value in node.operands if value.name in self.matches)
+        measured = replace(measured, sources=sources - {name}, can_flip=any(map(can_flip, layer)))
+        if name not in self.outputs:
+            return measured
+        if whole is None or (expected := self._expected(name, whole)) is None:
+            return replace(measured, output_error=math.inf)
+        error, row = output_error(whole, expected), measured.row
+        # The sums leave out the masks that both sides have, whatever their sizes.
+        if self._has_mask(name) and error > tuning.LEAP * (rest := measured.so_far.relative):
+            row = replace(row, note=row.note or f"its mask has another size, and the rest is {rest:.1e} off")
+        return replace(measured, row=row, output_error=error)
+
+    def _has_mask(self, name: str) -> bool:
+        return name in self.masks or self.matches[name].name in self.reference.masks
+
+    def _compared(self, name: str, whole: Array | None, layer: Sequence[Node]) -> Measured | None:
+        """`whole` is the value as the run from the inputs gives it."""
         match, value = self.matches[name], self.graph.values[name]
         (node, inner), (theirs, _) = self.candidate.place(name), self.reference.spelled.place(match.name)
         row = Layer(name, node.name if node else "", node.op if node else "", value.dtype.name, inner=inner)
         row = replace(row, reference_value=match.name, reference_node=theirs and theirs.name)
-        has_mask = name in self.masks or match.name in self.reference.masks
-        whole, layer = self._from_inputs(name), self.plan.layer(name, lambda each, _: each in self.handed)
+        has_mask = self._has_mask(name)
         so_far = self._distance(name, whole, has_mask)
         try:
             own = self.forced.compute(name)

@@ -22,6 +22,8 @@ class Diff:
     # The layer that adds most error, unless none adds any.
     location: Location | None
     samples: int
+    # The row at which a small error grows into the outputs' large one, where no layer adds that much.
+    leap: Layer | None = None
     random_inputs: bool = False
     notes: tuple[str, ...] = ()
 
@@ -34,7 +36,7 @@ class Diff:
     def headline(self) -> str:
         worst = max(self.outputs, key=self.outputs.__getitem__)
         samples = counted(self.samples, "random sample" if self.random_inputs else "sample")
-        return f"{spell_error(self.error)} at {worst} (relative L2, on {samples})"
+        return f"the output {worst!r} is {spell_error(self.error)} off (relative L2, on {samples})"
 
     @property
     def blamed(self) -> Layer | None:
@@ -65,16 +67,17 @@ class Diff:
             facts.append(("outputs", ", ".join(f"{name} {spell_error(self.outputs[name])}" for name in worst) + rest))
         facts += [("note", note) for note in self.notes]
         if len(self.layers) > _SHOWN and not every_row:
-            facts.append(("below", f"the {_SHOWN} of {len(self.layers):,} matched values whose layers add most"))
+            which = "whose layers add most" + ", or where the error leaps" * bool(self.leap)
+            facts.append(("below", f"the {_SHOWN} of {len(self.layers):,} matched values {which}"))
         return facts
 
     def _gravest(self) -> Layers:
-        return self.layers.foremost(_SHOWN, lambda row: row.added or 0)
+        return self.layers.foremost(_SHOWN, lambda row: (row == self.leap, row.added or 0))
 
     def text(self, every_row: bool = False) -> str:
-        return summary(f"error: {self.headline}", self._facts(every_row), self.layers if every_row else self._gravest())
+        return summary(self.headline, self._facts(every_row), self.layers if every_row else self._gravest())
 
     __repr__ = text
 
     def _repr_html_(self) -> str:
-        return html_table(("error", self.headline), self._facts()) + self._gravest()._repr_html_()
+        return html_table(("diff", self.headline), self._facts()) + self._gravest()._repr_html_()

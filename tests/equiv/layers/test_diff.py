@@ -181,6 +181,21 @@ def test_an_error_that_reaches_no_output_is_said_to_be_so():
     assert (found.error, found.location.value) == (0, "m") and "reaches the outputs" in found.notes[0]
 
 
+def test_a_flip_that_makes_a_small_error_large_is_named_and_shown():
+    def picking(weights):
+        b = npulab.GraphBuilder()
+        h = x = b.input("x", "float32", X.shape)
+        for w in weights * 3:
+            h = b.op("Add", h, b.op("MatMul", h, w / 8))
+        _, best = b.add("TopK", [h, b.constant(np.array([16]))], {}, name="best").outputs
+        return b.build(b.op("GatherElements", x, best, axis=1))
+
+    found = npulab.diff(picking(WEIGHTS), picking([np.rint(w * 100) / 100 for w in WEIGHTS]), FEEDS)
+    assert found.error > 10 * found.blamed.added
+    assert "at best (TopK): a small error flips" in found.notes[0] and "\nbest " in str(found)
+    assert not npulab.diff(MLP, int8_mlp(), FEEDS).notes
+
+
 def test_values_match_in_another_layout():
     turned = graph(
         "t = Transpose(x) a = Tanh(t) k = Constant<value_float=1.5>() m = Mul(a, k) e = Exp(m) y = Transpose(e)"
@@ -203,6 +218,7 @@ def test_an_overflow_is_blamed_where_it_begins():
     assert found.error == 1 and found.location.node == "squares" and "float16 cannot hold" in found.blamed.note
     assert rows["squares"].overflow == pytest.approx(np.mean(x * x > 65520), abs=0.002)
     assert rows["mean"].added is None and rows["y"].added < 1e-3
+    assert not found.notes and str(found).startswith("the output 'y' is 1.0e+00 off")
     assert json.loads(json.dumps(found.to_dict()))["location"]["node"] == "squares"
 
 
@@ -363,6 +379,7 @@ def test_what_cannot_be_compared_is_refused(candidate, inputs, message):
 def test_the_table_fits_a_terminal_and_a_data_frame():
     found = npulab.diff(MLP, int8_mlp(), FEEDS)
     assert max(map(len, str(found).splitlines())) <= 80
+    assert not {"verdict", "passes_cosine_rule"} & found.blamed.to_dict().keys()
     assert pandas.DataFrame(found.layers).added.max() == found.blamed.added
 
 
