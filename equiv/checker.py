@@ -105,13 +105,17 @@ def _what_was_accepted(rules: Rules) -> str:
     return accepted + ", and overflow on large inputs, unless each input has a range" * rules.narrows
 
 
-def ordinary_inputs(graph: Graph, shapes: Shapes | None, seed: int) -> dict[str, Array]:
+def ordinary_inputs(
+    graph: Graph, shapes: Shapes | None, seed: int, ranges: Ranges | None = None, sizes: SizeBounds | None = None
+) -> dict[str, Array]:
     """Random inputs that the graph accepts: indices in range, masks with holes."""
     verify(graph)
     require_runnable(graph)
     with running():
         side = Side(graph, Terms())
-        pool = InputPool(side, Pair(side.outputs, side.outputs), Settings(shapes, seed=seed), ValueCache())
+        pool = InputPool(
+            side, Pair(side.outputs, side.outputs), Settings(shapes, None, ranges, seed, sizes=sizes), ValueCache()
+        )
         if pool.refusal:
             raise InputError(f"the graph rejects every random input tried: {pool.refusal}")
         return side.named(pool.main.case.feeds)

@@ -38,7 +38,8 @@ from npulab.passes.base import (
 )
 from npulab.passes.half_rewrites import Attempt, vetted
 from npulab.passes.pipeline import PassLike, default_pipeline, graph_level_count, resolve
-from npulab.passes.precision.search import Search, require_opset
+from npulab.passes.precision.explanation import report_on, shortfall
+from npulab.passes.precision.search import Search
 from npulab.passes.precision.target import Target
 from npulab.passes.result import Result, Snapshot, Step
 from npulab.support.errors import GraphError, InputError, NpulabError
@@ -98,7 +99,7 @@ def optimize(
     run = _Run(start, to, Allowance(graph, stays_onnx=to == "graph", regroup=regroup), checker, strict, special_values)
     work = [(each.name, partial(run.apply, each)) for each in chosen]
     if precision is not None:
-        require_opset(target := Target(graph, precision, max_error, settings), run.allowance.opsets)
+        target = Target(graph, precision, max_error, settings, run.allowance.opsets)
         work.insert(graph_level_count(chosen), (_CONVERSION, partial(run.convert, target)))
     elif max_error is not None:
         raise InputError("the error to allow is that of a conversion, so it needs a precision, such as float16")
@@ -209,13 +210,13 @@ class _Run:
         if start.graph.level != "graph":
             raise InputError(f"the passes reach the {start.graph.level} level, where the precision is fixed")
         self._compare_ends()
-        search = Search(start.graph, target, start.chip, self.allowance.opsets)
+        search = Search(start.graph, target, start.chip)
         best = search.best()
-        report = search.report(best)
+        report = report_on(search, best)
         if not search.meets(best):
             verdict = Verdict("different", report.summary, error=best.error, notes=report.notes)
             refused = verdict if best.error > target.max_error else None
-            raise PrecisionError(_CONVERSION, search.shortfall(best), self._so_far(), refused, best.graph)
+            raise PrecisionError(_CONVERSION, shortfall(search, best), self._so_far(), refused, best.graph)
         if best.narrow:
             verify(best.graph)
             self.current = Snapshot(best.graph, start.chip, start.shapes)

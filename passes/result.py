@@ -181,6 +181,8 @@ class Result:
 
     def _remarks(self) -> list[str]:
         unpriced = [f"no estimate: {self._start.cost}"] if isinstance(self._start.cost, str) else []
+        if unpriced and self.precision and self.precision.latency_us is not None:
+            unpriced = [f"only the conversion has an estimate, at its largest sample: {self._start.cost}"]
         return unpriced + [remark for step in self.steps for remark in step._remarks()] + list(self.notes)
 
     def __str__(self) -> str:

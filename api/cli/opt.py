@@ -178,6 +178,8 @@ def _report_failure(error: "PassError", output: str | None, as_json: bool) -> in
             "verdict": None if verdict is None else verdict.to_dict(),
         }
         options.print_json({**error.result.to_dict(), "failure": failure})
+    elif isinstance(error, PrecisionError):  # its message gives the error, and nothing was found to be "different"
+        print(error.result, *map(printable, verdict.notes if verdict else ()), sep="\n")
     elif error.steps or verdict is not None:
         print(error.result, *([] if verdict is None else ["", verdict]), sep="\n")
     options.tell(f"npulab: {printable(error)}")

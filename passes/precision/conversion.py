@@ -11,7 +11,7 @@ from npulab.ir import Array, DType, Emitter, Graph, Node, Trait, Value, has_trai
 from npulab.ir.core.dtypes import FLOAT32
 from npulab.ir.ops.control import with_typed_bodies
 from npulab.passes.precision.dataflow import Dataflow, Site, capture_count
-from npulab.passes.precision.masks import Mask, Masks
+from npulab.passes.precision.hazards.masks import Mask, Masks
 from npulab.passes.precision.retyping import narrowed_positions, retyped, rounded, takes_any_float
 
 
@@ -69,7 +69,7 @@ class _Scope:
     def _plain(self, node: Node) -> Node:
         if takes_any_float(node):
             return replace(node, inputs=tuple(value and self._as_made(value) for value in node.inputs))
-        new, positions = (self.flow.twins[node], narrowed_positions(node)) if node in self.narrow else (node, [])
+        new, positions = (self.flow.narrowed[node], narrowed_positions(node)) if node in self.narrow else (node, [])
         if node in self.stand_ins:
             fill = _shrunk(node.attrs["value"], self.stand_ins[node]).astype(new.output.dtype)
             new = replace(new, attrs={"value": fill}, outputs=(retyped(new.output, fill.dtype),))

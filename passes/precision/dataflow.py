@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import TypeAlias
 
-from npulab.ir import OPS, DType, Graph, Node, Trait, Value, has_trait
+import numpy as np
+
+from npulab.ir import OPS, Array, DType, Graph, Node, Trait, Value, has_trait
 from npulab.ir.analysis.inference import map_values
 from npulab.ir.build.inlining import inlined
 from npulab.ir.core.dtypes import FLOAT32
 from npulab.ir.core.marks import ONNX
 from npulab.passes.precision import tuning
-from npulab.passes.precision.retyping import narrow_twin, narrowed_positions, takes_any_float
+from npulab.passes.precision.retyping import narrowed_node, narrowed_positions, takes_any_float
 from npulab.passes.rewrite import map_subgraphs
 from npulab.support.errors import NpulabError
 
 # What is narrowed or kept as a whole: a node, or the storage of a weight. A branch or a loop stands for the values that
 # it carries and gives, and the nodes in its bodies for themselves.
 Site: TypeAlias = Node | Value
+
+# The ops of which each result element comes from one element of each operand.
+LOCAL = Trait.ELEMENTWISE | Trait.MOVEMENT | Trait.VIEW
 
 
 class Dataflow:
@@ -36,7 +41,7 @@ class Dataflow:
         self.readers: dict[Value, list[Node]] = defaultdict(list)
         self.needed_wide: set[Value] = set()
         # Each node as it would be if narrowed. One that cannot be is missing.
-        self.twins: dict[Node, Node] = {}
+        self.narrowed: dict[Node, Node] = {}
         self._captured: dict[Value, Value] = {}
         self._add(self.graph)
         self.weights = [
@@ -54,6 +59,22 @@ class Dataflow:
         if has_trait(node, Trait.CONTROL):
             return self.reads.get(node, [])
         return [self.source(value) for value in node.operands if value.dtype == FLOAT32]
+
+    def behind(self, values: Iterable[Value], follow: Callable[[Node], Iterable[Value]]) -> set[Value]:
+        """The values and those that lead to them. `follow` gives the operands of a node by which the way goes on."""
+        found, pending = set(), list(values)
+        while pending:
+            if (value := self.source(pending.pop())) not in found:
+                found.add(value)
+                pending += follow(self.makers[value]) if value in self.makers else ()
+        return found
+
+    def constants(self) -> Iterator[tuple[Site, Value, Array]]:
+        """Each float32 constant, and each node that fills a tensor with one: the site, its value and the numbers."""
+        yield from ((value, value, value.data) for value in list(self.readers) if value.data is not None)
+        for node in self.nodes:
+            if isinstance(fill := node.attrs.get("value"), np.ndarray) and has_trait(node, Trait.FILL):
+                yield from [(node, node.output, fill)] * (fill.dtype == FLOAT32)
 
     def _add(self, graph: Graph) -> None:
         for node in graph.nodes:
@@ -73,12 +94,12 @@ class Dataflow:
         self.needed_wide.update(self.source(v) for at, v in enumerate(node.inputs) if v and at not in positions)
         gives = [value for value in node.outputs if value.dtype == FLOAT32]
         try:
-            twin = narrow_twin(node, self.dtype)
+            narrowed = narrowed_node(node, self.dtype)
         except NpulabError:
             return reads, gives
-        if not (changed := [old for old, new in zip(node.outputs, twin.outputs) if old is not new]) and not reads:
+        if not (changed := [old for old, new in zip(node.outputs, narrowed.outputs) if old is not new]) and not reads:
             return reads, gives
-        self.twins[node] = twin
+        self.narrowed[node] = narrowed
         return reads, changed
 
     def _holder(self, node: Node) -> tuple[list[Value], list[Value]]:
@@ -91,7 +112,7 @@ class Dataflow:
             self._add(body)
             reads += body.outputs
             gives += body.inputs[:own]
-        self.twins[node] = node
+        self.narrowed[node] = node
         return [value for value in reads if value.dtype == FLOAT32], [v for v in gives if v.dtype == FLOAT32]
 
 

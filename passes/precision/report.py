@@ -15,10 +15,11 @@ _HEADER = ("kept in float32", "op", "why")
 
 @dataclass(frozen=True)
 class Kept:
-    """A node that stays float32. `cause` is overflow, accuracy, casts, index, quantizer, unsupported or untested."""
+    """A node that stays float32."""
 
     name: str
     op: str
+    # One of overflow, underflow, accuracy, casts, index, quantizer, unsupported and untested.
     cause: str
     reason: str
     # The nodes of the original model that it stands for.

@@ -17,12 +17,9 @@ from npulab.ir.ops.control import static_operands
 
 
 def rounded(array: Array, dtype: DType) -> Array:
-    """A constant in the dtype. A lone tiny number is a guard, as in x / (norm + 1e-12), and so does not become 0."""
     narrow = dtypes.aligned_empty(array.shape, dtype)
     with np.errstate(all="ignore"):
         narrow[...] = array
-    if array.size == 1 and array.any() and not narrow.any():
-        narrow[...] = np.sign(array) * float(dtypes.info(dtype).smallest_subnormal)
     narrow.flags.writeable = False
     return narrow
 
@@ -42,7 +39,7 @@ def narrowed_positions(node: Node) -> list[int]:
     return [at for at, value in enumerate(node.inputs) if value and value.dtype == FLOAT32 and at not in static]
 
 
-def narrow_twin(node: Node, dtype: DType) -> Node:
+def narrowed_node(node: Node, dtype: DType) -> Node:
     """The node, which is no branch or loop, as it would be in the dtype. Raises ShapeError where it cannot be."""
     inputs = list(node.inputs)
     for at in narrowed_positions(node):
@@ -86,8 +83,8 @@ def _throughout(body: Graph, dtype: DType) -> Graph:
             current[name] = Value.of(name, rounded(value.data, dtype))
     nodes = []
     for node in body.nodes:
-        twin = narrow_twin(node, dtype)
-        nodes.append(replace(twin, inputs=tuple(value and current.get(value.name, value) for value in node.inputs)))
-        current.update((value.name, value) for value in twin.outputs)
+        narrowed = narrowed_node(node, dtype)
+        nodes.append(replace(narrowed, inputs=tuple(value and current.get(value.name, value) for value in node.inputs)))
+        current.update((value.name, value) for value in narrowed.outputs)
     inputs, outputs = (tuple(current.get(v.name, v) for v in side) for side in (body.inputs, body.outputs))
     return replace(body, inputs=inputs, nodes=tuple(nodes), outputs=outputs)

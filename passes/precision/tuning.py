@@ -1,6 +1,7 @@
 """Every number that tunes the conversion, with its reason."""
 
 # A value is narrowed only if this many times its largest sample fits. Even a square then allows 2.8 times the input.
+# Likewise a guard is held only if it is this many times the smallest number, which rounds it by 6% at most.
 HEADROOM = 8
 # Without a stated error, about five rounding units.
 USUAL_ERROR = {"float16": 5e-3, "bfloat16": 4e-2}

@@ -28,7 +28,7 @@ def test_the_terminal_the_json_and_the_list_name_the_same_nodes(cli, tmp_path):
     call, names = (*save_example(), "--inputs", "in.npz"), ["norm/square", "norm/mean", "norm/root"]
     status, out, _ = cli(*call, "--report", "page.html")
     assert status == 0 and "norm/square      Mul         its result reaches" in out and "weak evidence" not in out
-    assert "estimated latency at x=4x16: " in out
+    assert "estimated latency at x=4x16: " in out and "no estimate" not in out
     assert "norm/square" in (tmp_path / "page.html").read_text()
     assert (tmp_path / "keep.txt").read_bytes() == "".join(f"{name}\n" for name in names).encode()
     found = json.loads(cli(*call, "--json")[1])["precision"]
@@ -44,7 +44,8 @@ def test_random_inputs_are_called_weak_evidence_and_keep_to_their_range(cli):
 
 @pytest.mark.parametrize("more", [(), ("--json",)])
 def test_nothing_is_written_if_the_error_cannot_be_met(cli, more):
-    status, _, err = cli(*save_example(), "--inputs", "in.npz", "--max-error", "1e-7", *more)
+    status, out, err = cli(*save_example(), "--inputs", "in.npz", "--max-error", "1e-7", *more)
+    assert more or "different" not in out
     assert status == 1 and "cannot meet an error of 1e-07: it reaches" in err
     assert sorted(os.listdir()) == ["in.npz", "m.onnx"]
 

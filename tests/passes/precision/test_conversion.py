@@ -173,6 +173,10 @@ MASKS = {
     "two": "hidden = Where(keep, zero, huge) both = Add(hidden, causal) masked = Add(scores, both)",
     "three": "hidden = Where(keep, zero, huge) a = Add(scores, hidden) b = Add(a, causal) masked = Add(b, hidden)",
     "scaled": "hidden = Where(keep, zero, huge) a = Add(scores, hidden) masked = Mul(a, half)",
+    "looked for": """hidden = Where(keep, zero, huge) is = Equal(hidden, huge) m = Where(is, huge, zero)
+        masked = Add(scores, m)""",
+    "integers": """i = Cast<to = 7>(keep) f = Cast<to = 1>(i) drop = Sub(one, f) hidden = Mul(drop, huge)
+        masked = Add(scores, hidden)""",
     "filled": """size = Shape(scores) full = ConstantOfShape<value = float[1] {-1e9}>(size)
         future = Trilu(full, first) hidden = Where(keep, future, huge) masked = Add(scores, hidden)""",
 }
@@ -216,13 +220,85 @@ def test_a_mask_is_not_shrunk_below_the_scores():
     assert {"hidden", "masked", "p"} <= causes(result).keys()
 
 
-def test_a_large_factor_is_no_mask_and_a_tiny_guard_does_not_vanish():
+def test_a_large_factor_is_no_mask_and_a_tiny_guard_is_kept():
     text = """(float[n, 32] x) => (float[n, 32] y) <float big = {1e6}, float tiny = {1e-12}> {
         up = Mul(x, big) h = MatMul(up, A) norm = ReduceL2<axes = [-1]>(h)
         guarded = Add(norm, tiny) y = Div(h, guarded)}"""
     x = normal(4, 32, scale=1e-6)
     result = converted(model(text, A=normal(32, 32)), {"x": x}, {"x": x * np.float32([[0], [1], [1], [1]])})
-    assert causes(result) == {"up": "overflow"}
+    assert causes(result) == {"up": "overflow", **dict.fromkeys(["norm", "guarded", "y"], "underflow")}
+
+
+# Each with the nodes that it keeps, beside the squares.
+GUARDS = {
+    "log": ("g = Add(power, tiny) f = Log(g)", "g f"),
+    "filters": ("bands = MatMul(power, M) g = Clip(bands, tiny) f = Log(g)", "bands g f"),
+    "amplitude": ("r = Sqrt(power) g = Max(r, tiny) f = Log(g)", "r g f"),
+    "norm": ("m = ReduceMean<axes = [-1]>(power) g = Add(m, tiny) r = Sqrt(g) f = Div(h, r)", "m g r f"),
+    "inverse": ("g = Add(power, tiny) r = Sqrt(g) i = Reciprocal(r) f = Mul(h, i)", "g r i f"),
+    "gate": ("quiet = Less(power, tiny) f = Where(quiet, one, h)", "quiet"),
+}
+
+
+@pytest.mark.parametrize("use", GUARDS)
+def test_a_guard_holds_on_silence_that_no_sample_has(use):
+    text = f"""(float[n, 32] x) => (float[n, 32] y) <float tiny = {{1e-10}}, float one = {{1}}> {{
+        h = MatMul(x, A) power = Mul(h, h) {GUARDS[use][0]} y = MatMul(f, B)}}"""
+    weights = np.eye(32, dtype="float32") + normal(32, 32, scale=0.01)
+    source, loud = model(text, A=weights, B=normal(32, 32), M=np.abs(normal(32, 32))), 3 + normal(8, 32, scale=0.3)
+    result = converted(source, {"x": loud}, {"x": loud * np.float32([[0], [1]] * 4)}, {"x": loud * np.float32(3e-5)})
+    assert causes(result) == dict.fromkeys(["power", *GUARDS[use][1].split()], "underflow")
+
+
+def test_a_guard_that_the_dtype_holds_can_still_have_an_inverse_that_it_does_not():
+    text = """(float[n, 32] x) => (float[n, 32] y) <float small = {1e-5}> {h = MatMul(x, A)
+        size = ReduceL1<axes = [-1]>(h) g = Add(size, small) i = Reciprocal(g) f = Mul(h, i) y = MatMul(f, A)}"""
+    x = normal(8, 32)
+    result = converted(model(text, A=normal(32, 32)), {"x": x}, {"x": x * np.float32([[0], [1]] * 4)})
+    assert causes(result)["i"] == causes(result)["f"] == "underflow"
+
+
+def test_a_tiny_constant_that_guards_nothing_keeps_nothing():
+    text = "(float[n, 32] x) => (float[n, 32] y) <float tiny = {1e-10}> {g = Add(x, tiny) y = MatMul(g, A)}"
+    assert not converted(model(text, A=normal(32, 32)), {"x": normal(8, 32)}).precision.kept
+
+
+@npulab.define_op("test.precision.Decibels")
+def decibels(b, x, *, widens: int = 0):
+    inner = b.op("Cast", x, to="float32") if widens else x
+    return b.op("Cast", b.op("Log", b.op("Add", b.op("Mul", inner, inner), 1e-10)), to=x.dtype)
+
+
+@pytest.mark.parametrize(("widens", "kept"), [(0, {"level": "underflow"}), (1, {})])
+def test_a_guard_inside_a_fused_op(widens, kept):
+    b = npulab.GraphBuilder()
+    level = b.op("test.precision.Decibels", b.input("x", "float32", (8, 32)), widens=widens, name="level")
+    graph, silence = b.build(y=b.op("MatMul", level, normal(32, 32))), {"x": np.zeros((8, 32), "float32")}
+    result = npulab.optimize(graph, [], False, precision="float16", inputs={"x": normal(8, 32)})
+    assert causes(result) == kept
+    assert distance(npulab.run(result.graph, silence)["y"], session(to_onnx(graph)).run(None, silence)[0]) < 5e-3
+
+
+SENTINELS = {
+    "replaced": "e = Equal(x, missing) c = Where(e, zero, x)",
+    "multiplied": "v = Identity(x) e = Equal(v, missing) k = Not(e) f = Cast<to = 1>(k) s = Sub(x, one) c = Mul(s, f)",
+    "below": "e = LessOrEqual(x, missing) k = Not(e) f = Cast<to = 1>(k) c = Mul(x, f)",
+    "filled": "g = Greater(x, one) v = Where(g, missing, x) e = Equal(v, missing) c = Where(e, zero, x)",
+}
+
+
+@pytest.mark.parametrize("use", SENTINELS)
+def test_a_sentinel_that_no_sample_has_is_still_found(use):
+    text = f"""(float[n, 32] x) => (float[n, 32] y) <float missing = {{-99999}}, float zero = {{0}}, float one = {{1}}>
+        {{{SENTINELS[use]} y = MatMul(c, A)}}"""
+    x = normal(8, 32, scale=0.2)
+    gaps = np.where(np.arange(32) == 3, np.float32(-99999), x)
+    assert converted(model(text, A=normal(32, 32)), {"x": x}, {"x": gaps}).precision.narrow_products == 1
+
+
+def test_a_mask_keeps_its_size_through_a_log_softmax():
+    whole, padded = ({"x": normal(6, 16), "keep": np.arange(6) < length} for length in (6, 3))
+    assert causes(converted(attention(MASKS["fill"], -1e9, "y = LogSoftmax(masked)"), whole, padded))["y"] == "overflow"
 
 
 def test_a_weight_that_a_kept_node_shares_is_stored_once_and_narrow():
@@ -255,6 +331,27 @@ def test_positions_stay_exact_at_lengths_that_no_sample_had(positions):
     assert kept["angle"] == kept["wave"] == "index" and not {"h", "y"} & kept.keys()
 
 
+@pytest.mark.parametrize(
+    "use", ["angle = Mul(at, F) w = Sin(angle)", "f = Abs(F) angle = Mul(at, f) w = Cos(angle)", "w = Sub(at, K)"]
+)
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_position_is_no_flag_at_a_decoder_s_first_steps(use, first):
+    text = f"""(float[1, 4] x, int64[1] position) => (float[1, 4] y) {{
+        at = Cast<to = 1>(position) {use} r = Relu(w) h = MatMul(x, A) y = Add(h, r)}}"""
+    source = model(text, F=np.float32([1, 0.3, 0.1, 0.03]), K=np.float32([-1, 2999, 3000, 3001]), A=normal(4, 4))
+    feeds = ({"x": np.float32([[0.01, 1, 1, 1]]), "position": np.array([at])} for at in (first, 3001))
+    kept = causes(converted(source, *feeds))
+    assert kept["at"] == kept["w"] == "index" and "h" not in kept
+
+
+def test_an_integer_input_that_switches_a_mask_is_a_flag():
+    text = """(float[6, 6] x, int64[6] keep) => (float[6, 6] y) <float one = {1}, float huge = {-1e9}> {
+        f = Cast<to = 1>(keep) drop = Sub(one, f) m = Mul(drop, huge) s = Add(x, m) p = Softmax(s)
+        again = Cast<to = 1>(keep) shown = Mul(p, again) y = MatMul(shown, x)}"""
+    feeds = ({"x": normal(6, 6), "keep": np.int64(np.arange(6) < length)} for length in (6, 3))
+    assert not converted(model(text), *feeds).precision.kept
+
+
 def test_a_float_that_is_an_index_is_not_rounded():
     text = """(float[n] x) => (float[n, 4] y) <float one = {1}> {
         next = Add(x, one) at = Cast<to = 7>(next) rows = Gather(E, at) y = MatMul(rows, A)}"""
@@ -267,6 +364,19 @@ def test_quantizers_keep_their_scales_and_their_neighbours():
         r = Relu(x) q = QuantizeLinear(r, s, z) d = DequantizeLinear(q, s, z) h = MatMul(d, A) y = MatMul(h, B)}"""
     result = converted(model(text, 21, A=normal(32, 32), B=normal(32, 32)), {"x": normal(8, 32)})
     assert causes(result) == dict.fromkeys("rqdh", "quantizer")
+
+
+def test_packed_weights_get_float16_activations_but_a_dynamic_quantizer_does_not():
+    def product(op, **weights):
+        source = model(f"(float[n, 32] x) => (float[n, 32] y) {{h = com.microsoft.{op} y = Tanh(h)}}", **weights)
+        source.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+        return converted(source, {"x": normal(8, 32)}, {"x": normal(3, 32)})
+
+    packed, scales = RANDOM.integers(0, 256, (32, 2, 8), "uint8"), np.abs(normal(64, scale=0.05))
+    result = product("MatMulNBits<K = 32, N = 32, bits = 4, block_size = 16>(x, W, S)", W=packed, S=scales)
+    assert not result.precision.kept and result.graph.node("make_h").output.dtype == "float16"
+    with pytest.raises(npulab.PrecisionError, match="for 1 of 2 nodes: it is a quantized op"):
+        product("DynamicQuantizeMatMul(x, W, S)", W=RANDOM.integers(0, 4, (32, 32), "uint8"), S=np.float32(0.02))
 
 
 def test_an_op_that_the_opset_lacks_in_bfloat16_is_kept_until_a_later_one_is_allowed():

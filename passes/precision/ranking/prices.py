@@ -12,7 +12,7 @@ from npulab.hw_model.estimator import price_node
 from npulab.ir import DType, Emitter, Graph, Node, Shapes, TensorType, Trait, Value, has_trait
 from npulab.ir.core.dtypes import FLOAT32
 from npulab.passes.precision.dataflow import Dataflow
-from npulab.passes.precision.retyping import narrow_twin
+from npulab.passes.precision.retyping import narrowed_node
 from npulab.support.errors import NpulabError
 
 
@@ -37,9 +37,9 @@ class Prices:
             if has_trait(node, Trait.CONTROL):
                 for body in bodies(sized):
                     self._add(node.attrs[body.name], body.graph, runs * body.runs)
-            elif node in self._flow.twins and not is_view(sized) and sized.output.name not in known:
+            elif node in self._flow.narrowed and not is_view(sized) and sized.output.name not in known:
                 with suppress(NpulabError):  # what has no price still converts
-                    saved = self._time(sized) - self._time(narrow_twin(sized, self._flow.dtype))
+                    saved = self._time(sized) - self._time(narrowed_node(sized, self._flow.dtype))
                     self.savings[node] = runs * max(saved, 0)
 
     def _cast(self, size: int) -> float:

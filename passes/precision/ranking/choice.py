@@ -18,8 +18,8 @@ from npulab.ir.analysis.products import is_product
 from npulab.ir.core import dtypes
 from npulab.passes.precision import tuning
 from npulab.passes.precision.dataflow import Dataflow, Site
-from npulab.passes.precision.prices import Prices
-from npulab.passes.precision.sensitivity import Errors
+from npulab.passes.precision.ranking.prices import Prices
+from npulab.passes.precision.ranking.sensitivity import Errors
 
 _NARROW, _WIDE = "narrow", "wide"
 # SciPy's flows are 32-bit integers. All that leaves the source comes to the first, so no cut takes the second.

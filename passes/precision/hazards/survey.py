@@ -33,8 +33,8 @@ class Survey:
             with suppress(ExecutionError):  # it may reject other tokens; the samples themselves have run before
                 trace(flow.graph, sample, self._visit)
 
-    def is_indicator(self, value: Value) -> bool:
-        """Whether it held nothing but 0, 1 and -1."""
+    def holds_flags(self, value: Value) -> bool:
+        """Whether it held nothing but 0, 1 and -1. So does a position at a decoder's first steps."""
         return value in self.peaks and value not in self._graded
 
     def _visit(self, step: Executed) -> None:
@@ -49,8 +49,8 @@ class Survey:
                     self._see(value, array)
         for value, array in zip(node.outputs, step.results):
             self._see(value, array)
-        if node.decomposition and node in flow.twins:
-            run_twin(step, flow, lambda inner: self._see_inside(node, inner))
+        if node.decomposition and node in flow.narrowed:
+            run_narrowed(step, flow, lambda inner: self._see_inside(node, inner))
 
     def _see(self, value: Value, array: Array) -> None:
         if array.dtype != FLOAT32:
@@ -79,9 +79,9 @@ def saturated(array: Array, dtype: DType) -> Array:
     return np.asarray(np.clip(array, -largest, largest)).astype(dtype)
 
 
-def run_twin(step: Executed, flow: Dataflow, visit: Callable[[Executed], None]) -> list[Array]:
+def run_narrowed(step: Executed, flow: Dataflow, visit: Callable[[Executed], None]) -> list[Array]:
     """What a fused op gives for the same operands once it is narrowed."""
-    body, positions = flow.twins[step.node].decomposition, narrowed_positions(step.node)
+    body, positions = flow.narrowed[step.node].decomposition, narrowed_positions(step.node)
     assert body is not None
     present = ((at, each) for at, each in enumerate(step.operands) if each is not None)
     operands = [saturated(each, flow.dtype) if at in positions else each for at, each in present]

@@ -23,8 +23,8 @@ from npulab.ir.core.dtypes import FLOAT32, REALS
 from npulab.passes.precision import tuning
 from npulab.passes.precision.conversion import Converter
 from npulab.passes.precision.dataflow import Site
+from npulab.passes.precision.hazards.survey import run_narrowed, saturated
 from npulab.passes.precision.retyping import narrowed_positions
-from npulab.passes.precision.survey import run_twin, saturated
 from npulab.passes.precision.tracing import Executed, trace
 
 # For a set of sites, the square of the relative error that comes as soon as any one of them is narrow.
@@ -59,8 +59,8 @@ class _Sweep:
                 self._hand_back(array, value, None, self._as_output(array))
         while tape:
             step = tape.pop()
-            if step.node.decomposition and step.node in self.flow.twins:
-                self._own_error(step, run_twin(step, self.flow, lambda _: None))
+            if step.node.decomposition and step.node in self.flow.narrowed:
+                self._own_error(step, run_narrowed(step, self.flow, lambda _: None))
             elif not step.node.subgraphs:
                 self._back_through(step)
         return self.errors
@@ -72,7 +72,7 @@ class _Sweep:
             if array.dtype in REALS and id(array) not in self.read and id(array) not in self.slopes:
                 self._hand_back(array, None, None, self._as_output(array))
         is_followed = any(id(array) in self.slopes for array in step.results)
-        if is_followed and node in self.flow.twins:
+        if is_followed and node in self.flow.narrowed:
             self._round_constants(step)
         results = [self.slopes.pop(id(array), None) for array in step.results]
         values = [value and self.flow.source(value) for value in node.inputs]

@@ -8,14 +8,14 @@ embedding that stands out.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from npulab.equiv.inputs.probes import Domain
-from npulab.ir import Array, DType, Graph, Trait, Value, has_trait
+from npulab.ir import Array, DType, Graph, Node, Trait, Value
 from npulab.ir.core.dtypes import FLOAT32, INTEGERS, info
-from npulab.passes.graph.matching import is_dequantizer
+from npulab.ir.core.rule_table import RuleTable
 from npulab.passes.precision import tuning
 from npulab.passes.precision.dataflow import capture_count
 
@@ -39,21 +39,39 @@ def with_other_tokens(
     return [{**sample, **{name: tokens(name, run) for name in orders}} for run in range(min(runs, tuning.TOKEN_RUNS))]
 
 
-def _lookups(graph: Graph, sources: dict[str, Value]) -> Iterator[tuple[Value, Array]]:
-    """Each integer input that picks rows, with its table. `sources` has the input or constant behind a value."""
+# For each value, the input or the constant that it is a form of.
+_Sources = dict[str, Value]
+_Lookups = Iterable[tuple[Value, Array]]
+# Given the source of each operand, the lookups that a node makes. A rule may add to the sources.
+_RULES: RuleTable[Callable[[Node, list[Value | None], _Sources], _Lookups]] = RuleTable()
+
+
+def _lookups(graph: Graph, sources: _Sources) -> _Lookups:
+    """Each integer input that picks rows, with its table."""
     for node in graph.nodes:
-        read = [sources.get(value.name, value if value.is_constant else None) for value in node.operands]
-        if node.op == "Gather" and node.attrs["axis"] == 0 and (table := read[0]) and (ids := read[1]):
-            is_embedding = table.data is not None and table.rank == 2 and table.data.size
-            if is_embedding and ids.dtype in INTEGERS and not ids.is_constant:
-                yield ids, np.asarray(table.data)
-        elif (node.op == "Cast" or has_trait(node, Trait.VIEW) or is_dequantizer(node)) and read[0]:
-            sources[node.output.name] = read[0]
-        elif node.decomposition or has_trait(node, Trait.CONTROL):
-            handed = read if node.decomposition else read[len(read) - capture_count(node) :]
-            for body in node.subgraphs.values():
-                pairs = zip(reversed(body.inputs), reversed(handed))
-                yield from _lookups(body, {inner.name: outer for inner, outer in pairs if outer})
+        if rule := _RULES.get(node):
+            yield from rule(node, [sources.get(v.name, v if v.is_constant else None) for v in node.operands], sources)
+
+
+@_RULES.of("Gather")
+def _picks(node: Node, read: list[Value | None], sources: _Sources) -> _Lookups:
+    table, ids = read
+    if table and ids and node.attrs["axis"] == 0 and ids.dtype in INTEGERS and not ids.is_constant:
+        yield from [(ids, table.data)] if table.data is not None and table.rank == 2 and table.data.size else ()
+
+
+@_RULES.of("Cast", "DequantizeLinear", "com.microsoft.DequantizeLinear", Trait.VIEW)
+def _hands_on(node: Node, read: list[Value | None], sources: _Sources) -> _Lookups:
+    sources.update({node.output.name: read[0]} if read[0] else {})
+    return ()
+
+
+@_RULES.of(Trait.DECOMPOSED, Trait.CONTROL)
+def _holds(node: Node, read: list[Value | None], sources: _Sources) -> _Lookups:
+    handed = read if node.decomposition else read[len(read) - capture_count(node) :]
+    for body in node.subgraphs.values():
+        pairs = zip(reversed(body.inputs), reversed(handed))
+        yield from _lookups(body, {inner.name: outer for inner, outer in pairs if outer})
 
 
 def _oddest_first(table: Array, dtype: DType, domain: Domain) -> Array:

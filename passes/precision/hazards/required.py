@@ -7,18 +7,19 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from npulab.ir import Node, Trait, Value, has_trait
+from npulab.ir import Node, Trait, has_trait
+from npulab.ir.analysis.discontinuity import is_discontinuous
 from npulab.ir.core import dtypes
-from npulab.ir.core.dtypes import FLOAT32, INDICES, INTEGERS
 from npulab.ir.formats.opset import Opsets
 from npulab.ir.ops.quantize import QUANTIZED
 from npulab.passes.graph.matching import is_dequantizer, is_quantizer
 from npulab.passes.precision import tuning
-from npulab.passes.precision.dataflow import Dataflow
-from npulab.passes.precision.masks import Masks
-from npulab.passes.precision.survey import Survey
-
-_LOCAL = Trait.ELEMENTWISE | Trait.MOVEMENT | Trait.VIEW
+from npulab.passes.precision.dataflow import LOCAL, Dataflow
+from npulab.passes.precision.hazards.guards import guarded_nodes
+from npulab.passes.precision.hazards.masks import Masks
+from npulab.passes.precision.hazards.positions import Counting, index_nodes
+from npulab.passes.precision.hazards.sentinels import sentinel_nodes
+from npulab.passes.precision.hazards.survey import Survey
 
 
 class Reason(NamedTuple):
@@ -32,12 +33,12 @@ def required(flow: Dataflow, survey: Survey, beyond: Survey, masks: Masks, opset
     reasons: dict[Node, Reason] = {}
     for rule in (
         _quantized(flow),
-        _counting(flow, survey),
-        _indexing(flow),
+        _whole_numbers(flow, masks),
         _unsupported(flow, opsets),
         _huge_constants(flow, survey, masks),
         _overflowing(flow, survey),
         ((node, Reason(cause, f"on other tokens {text}")) for node, (cause, text) in on_other_tokens),
+        _unseen_numbers(flow, masks),
         ((node, Reason("untested", "no sample ran it")) for node in flow.reads if node not in survey.ran),
     ):
         for node, reason in rule:
@@ -47,7 +48,7 @@ def required(flow: Dataflow, survey: Survey, beyond: Survey, masks: Masks, opset
 
 
 def opset_advice(flow: Dataflow, opsets: Opsets) -> list[str]:
-    later = Counter((needed, node.op) for node in flow.twins if (needed := _opset_lacking(node, flow, opsets)))
+    later = Counter((needed, node.op) for node in flow.narrowed if (needed := _opset_lacking(node, flow, opsets)))
     gains = [f"{count} {op} (--opset {opset})" for (opset, op), count in sorted(later.items())]
     return [f"a later opset has {flow.dtype.name} for {', '.join(gains)}"] if gains else []
 
@@ -59,13 +60,13 @@ def _opset_lacking(node: Node, flow: Dataflow, opsets: Opsets) -> int | None:
     if has_trait(node, Trait.CONTROL):
         needed = 16 if flow.dtype == dtypes.BFLOAT16 else opsets.first
     else:
-        needed, _ = Node.onnx_spelling(flow.twins[node], opsets.first) or (0, 0)
+        needed, _ = Node.onnx_spelling(flow.narrowed[node], opsets.first) or (0, 0)
     return None if 0 < needed <= (opsets.last or needed) else needed
 
 
 def _unsupported(flow: Dataflow, opsets: Opsets) -> Iterator[tuple[Node, Reason]]:
     for node in flow.reads:
-        if node.op == "BitCast" or node not in flow.twins:
+        if node.op == "BitCast" or node not in flow.narrowed:
             yield node, Reason("unsupported", f"the op has no {flow.dtype.name} form for these operands")
         elif (needed := _opset_lacking(node, flow, opsets)) is not None:
             since = f" before opset {needed}" if needed else ""
@@ -75,11 +76,8 @@ def _unsupported(flow: Dataflow, opsets: Opsets) -> Iterator[tuple[Node, Reason]
 def _quantized(flow: Dataflow) -> Iterator[tuple[Node, Reason]]:
     """A compiler makes one integer kernel of an op between quantizers, and a Cast there would stop it."""
     for node in flow.reads:
-        is_packed = any(
-            value.dtype in QUANTIZED and value.dtype.itemsize == 1 for value in (*node.operands, *node.outputs)
-        )
-        if is_dequantizer(node) or (is_packed and not has_trait(node, _LOCAL)):
-            yield node, Reason("quantizer", "a quantized op keeps its float32 scales")
+        if is_dequantizer(node) or _computes_on_codes(node):
+            yield node, Reason("quantizer", "it is a quantized op, whose scales stay float32")
         if is_dequantizer(node):
             yield from (
                 (reader, Reason("quantizer", "it reads a quantizer")) for reader in flow.readers.get(node.output, ())
@@ -88,42 +86,26 @@ def _quantized(flow: Dataflow) -> Iterator[tuple[Node, Reason]]:
             yield maker, Reason("quantizer", "it feeds a quantizer")
 
 
-def _counting(flow: Dataflow, survey: Survey) -> Iterator[tuple[Node, Reason]]:
-    """Positions and sizes grow with the input's shape, and float16 counts only to 2,048."""
-    counts: set[Value] = set()
-    sizes = _made_of_sizes(flow)
-    for node in flow.reads:
-        read = [value for value in flow.floats_read(node) if not value.is_constant]
-        if node.op == "Cast" and node.operands[0].dtype in INDICES:
-            counts_too = flow.source(node.operands[0]) in sizes or not survey.is_indicator(node.output)
-        elif node.op == "Range" or (node.op == "CumSum" and all(map(survey.is_indicator, read))):
-            counts_too = True
-        elif node.op == "MatMul" and (node.operands[0].shape or (0,))[-1] == 1:  # positions times frequencies
-            counts_too = not counts.isdisjoint(read)
-        else:
-            counts_too = bool(read) and counts.issuperset(read) and (has_trait(node, _LOCAL) or node.op == "Einsum")
-        if counts_too:
-            counts.update(() if node.op in ("Sin", "Cos") else node.outputs)
-            yield node, Reason("index", "it computes on positions or sizes, which grow with the input")
+def _computes_on_codes(node: Node) -> bool:
+    """A fused op that only unpacks its weights, as MatMulNBits does, computes in the dtype of its activations."""
+    codes = [
+        value for value in (*node.operands, *node.outputs) if value.dtype in QUANTIZED and value.dtype.itemsize == 1
+    ]
+    unpacks = node.decomposition and all(value.is_constant for value in codes) and not is_discontinuous(node)
+    return bool(codes) and not unpacks and not has_trait(node, LOCAL)
 
 
-def _made_of_sizes(flow: Dataflow) -> set[Value]:
-    sizes: set[Value] = set()
-    for node in flow.nodes:
-        read = [value for value in map(flow.source, node.operands) if not value.is_constant]
-        if node.op == "Range" or has_trait(node, Trait.SHAPE_ONLY) or (read and sizes.issuperset(read)):
-            sizes.update(node.outputs)
-    return sizes
+def _whole_numbers(flow: Dataflow, masks: Masks) -> Iterator[tuple[Node, Reason]]:
+    text = "it computes on integers, such as positions or sizes, which may grow"
+    yield from ((node, Reason("index", text)) for node in Counting(flow, masks).nodes)
+    yield from ((node, Reason("index", "it computes an index or a shape")) for node in index_nodes(flow))
 
 
-def _indexing(flow: Dataflow) -> Iterator[tuple[Node, Reason]]:
-    """The elementwise arithmetic that ends in a shape or in a cast to integers."""
-    exact = {value for value in flow.needed_wide if value.dtype == FLOAT32}
-    for node in reversed(flow.nodes):
-        truncates = node.op == "Cast" and node.output.dtype in INTEGERS
-        if truncates or (has_trait(node, _LOCAL) and not exact.isdisjoint(node.outputs)):
-            exact.update(flow.floats_read(node))
-            yield node, Reason("index", "it computes an index or a shape")
+def _unseen_numbers(flow: Dataflow, masks: Masks) -> Iterator[tuple[Node, Reason]]:
+    for node, size in sentinel_nodes(flow, masks):
+        yield node, Reason("overflow", f"it works on a value that is compared with {size:.3g}, and so may reach that")
+    for node, guard in guarded_nodes(flow):
+        yield node, Reason("underflow", f"near 0 it depends on a guard of {guard:.3g}, too small for {flow.dtype.name}")
 
 
 def _huge_constants(flow: Dataflow, survey: Survey, masks: Masks) -> Iterator[tuple[Node, Reason]]:

@@ -1,0 +1,1 @@
+"""What 16 bits cannot do whatever error is allowed: huge masks, tiny guards, positions, and values out of range."""

@@ -1,0 +1,1 @@
+"""Puts the other nodes in order, by the time that narrowing each saves and the error that it adds."""
