@@ -69,6 +69,8 @@ GRACE = 0.2
 LARGEST_VALUE = 1e5
 # Random values of an input that decides a shape or a trip count stay below this. Bounds are passed one by one.
 LARGEST_COUNT = 4096
+# A solved input takes the first of these magnitudes that will do.
+SMALL_COUNTS = (8, 64, 512, LARGEST_COUNT)
 # No generated input is larger, whatever bound a size is chasing.
 MOST_ELEMENTS = 2**27
 # What lies just past a float's end is rounded back to it, so a size must pass that end by this share.

@@ -56,14 +56,17 @@ def entry_to(body: Body, pool: InputPool) -> Entry | Unreachable | None:
         # What is impossible over the reals, or at one size, may yet happen.
         is_sure = not encoding.is_over_the_reals and all(each.is_static for each in shapes.values())
         return Unreachable() if is_sure else None
-    ordinary = {term: Domain(-tuning.LARGEST_VALUE, tuning.LARGEST_VALUE) for term in shapes if term.is_real}
-    # An input that decides a shape or a trip count must stay small, and others may as well.
-    for most in (8, tuning.LARGEST_COUNT, None):
-        small = {term: Domain(-most, most) for term in shapes if most and term.value.dtype != dtypes.BOOL}
-        if found := solver.nearest(base, *claims, *encoding.within({**ordinary, **small})):
-            arrays = encoding.read(found[0])
-            return Entry(found[1], {term: arrays[term] for term in pool.before.inputs if term in arrays})
-    return None
+    claims += encoding.within(
+        {term: Domain(-tuning.LARGEST_VALUE, tuning.LARGEST_VALUE) for term in shapes if term.is_real}
+    )
+    # An input that decides a shape or a trip count must stay small, and others may as well, each as far as it can.
+    for term in (each for each in pool.before.inputs if each in shapes and each.value.dtype != dtypes.BOOL):
+        limits = (encoding.within({term: Domain(-most, most)}) for most in tuning.SMALL_COUNTS)
+        claims += next((each for each in limits if isinstance(solver.ask(*claims, *each), z3.ModelRef)), [])
+    if not (found := solver.nearest(base, *claims)):
+        return None
+    arrays = encoding.read(found[0])
+    return Entry(found[1], {term: arrays[term] for term in pool.before.inputs if term in arrays})
 
 
 class Guard:

@@ -85,6 +85,12 @@ def test_a_branch_that_differs_where_few_inputs_lead_is_not_equivalent():
     assert npulab.check(npulab.load(before), npulab.load(after)).status != "equivalent"
 
 
+def test_a_loop_is_entered_with_few_rounds_whatever_a_branch_in_it_needs():
+    inner = "a = Greater(i, $12) t = If(a) <then_branch = e () => (float[4] u) { u = @(s) }, else_branch = f () => (float[4] v) { v = Neg(s) }>"
+    verdict = npulab.check(*(graph(MODE, looping("k", inner.replace("@", op))) for op in ("Sin", "Cos")))
+    assert verdict.status == "different" and verdict.counterexample["k"] <= 64
+
+
 def test_a_causal_mask_from_shapes_is_checked():
     mask = "r = Range($0, $3, $1) k = Range($0, $5, $1) q = Unsqueeze(r, $[1]) c = LessOrEqual(k, q)"
     mask = f"a = Shape<start=1,end=2>(x) n = Squeeze(a) {mask.replace('$3', 'n')}"
