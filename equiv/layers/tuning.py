@@ -28,7 +28,7 @@ SCALE_WEIGHT = 0.15
 # Gaps below this are float32's noise, and count as equal.
 LEAST_GAP = 1e-6
 # Values that the same op makes of the same operands match, unless another value is this much closer.
-TWIN_FAVOUR = 0.9
+COUNTERPART_FAVOUR = 0.9
 # Other values must correlate so well, and at another depth so well, and that must be so unlikely by chance.
 WEAK_CORRELATION, STRONG_CORRELATION, CHANCE = 0.7, 0.99, 1e-6
 # Tensors too small to correlate match within this gap.

@@ -8,12 +8,12 @@ from tempfile import TemporaryFile
 import numpy as np
 
 from npulab.equiv.layers import tuning
+from npulab.equiv.layers.graphs.flattening import flatten
 from npulab.equiv.layers.graphs.leaps import find_leap
 from npulab.equiv.layers.graphs.matching import match_values
 from npulab.equiv.layers.graphs.measuring import Measured, measure
 from npulab.equiv.layers.graphs.reference import Match, Reference
 from npulab.equiv.layers.graphs.result import Diff
-from npulab.equiv.layers.graphs.spelling import spell
 from npulab.equiv.layers.rows import Layers, listed
 from npulab.equiv.verdict import Location
 from npulab.interp import running
@@ -42,19 +42,19 @@ def compare_layers(
     for number, sample in enumerate(samples, 1):
         with running(), TemporaryFile() as spill:
             feeds = _converted(candidate, {own: sample[name] for own, name in inputs.items()})
-            values, spelled = Reference(spell(reference, sample), sample, spill), spell(candidate, feeds)
+            values, flattened = Reference(flatten(reference, sample), sample, spill), flatten(candidate, feeds)
             if not all(np.isfinite(values[name]).all() for name in outputs.values()):
                 notes.append(f"the reference itself gives infinity or NaN on sample {number}")
             # Which values look alike depends on the sizes too: a transpose of one row is a reshape.
             key = (
-                values.spelled.route,
-                spelled.route,
+                values.flattened.route,
+                flattened.route,
                 tuple(tuple(size == 1 for size in array.shape) for array in sample.values()),
             )
             if key not in matchings:
-                matchings[key] = match_values(values, spelled, feeds, inputs | outputs, progress)
+                matchings[key] = match_values(values, flattened, feeds, inputs | outputs, progress)
             matches = matchings[key] | {own: Match(name) for own, name in outputs.items()}
-            for measured in measure(values, spelled, feeds, matches, progress):
+            for measured in measure(values, flattened, feeds, matches, progress):
                 pair = measured.row.value, measured.row.reference_value
                 totals[pair] = totals[pair] + measured if pair in totals else measured
     rows = Layers(each.filled_row() for each in totals.values())

@@ -34,7 +34,7 @@ class Found(NamedTuple):
     # The chord between the two tensors' directions, and the logarithm of their lengths' ratio.
     turn: float
     stretch: float
-    is_twin: bool
+    is_counterpart: bool
 
     @property
     def gap(self) -> float:
@@ -63,55 +63,63 @@ class Lookup:
     def follows(self, name: str, sources: Collection[str]) -> bool:
         return bool(self._ancestors[name] & self._bits(sources))
 
-    def weigh(self, match: Match, array: Array, has_mask: bool, is_twin: bool = False) -> Found:
+    def weigh(self, match: Match, array: Array, has_mask: bool, is_counterpart: bool = False) -> Found:
         """Elements that overflowed are left out."""
         expected = match.array(self.reference, array.shape)
         if expected is None:
-            return Found(match, math.inf, 0, is_twin)
+            return Found(match, math.inf, 0, is_counterpart)
         if array.dtype not in dtypes.REALS:
-            return Found(match, Distance.of_labels(expected, array).relative, 0, is_twin)
+            return Found(match, Distance.of_labels(expected, array).relative, 0, is_counterpart)
         sums = Distance.of(expected, array, has_mask or match.name in self.reference.masks)
         if sums.unlike and not sums.count:
-            return Found(match, math.inf, 0, is_twin)
+            return Found(match, math.inf, 0, is_counterpart)
         turn, stretch = _turns_and_stretches(
             *np.array([[sums.reference_squares], [sums.squares], [sums.error_squares]])
         )
-        return Found(match, turn.item(), stretch.item(), is_twin)
+        return Found(match, turn.item(), stretch.item(), is_counterpart)
 
     def best(
-        self, array: Array, has_mask: bool, place: Place, twins: Collection[str], taken: Container[str], strict: bool
+        self,
+        array: Array,
+        has_mask: bool,
+        place: Place,
+        counterparts: Collection[str],
+        taken: Container[str],
+        strict: bool,
     ) -> Found | None:
-        """`twins` are the values that the reference makes in the same way. `strict` allows no others."""
-        plausible = self._alike(array, None, has_mask, place, twins)
+        """`counterparts` are the values that the reference makes in the same way. `strict` allows no others."""
+        plausible = self._alike(array, None, has_mask, place, counterparts)
         if strict:
-            plausible = {match: gap for match, gap in plausible.items() if match.name in twins}
-        elif not twins and not any(gap < tuning.SMALL_GAP for gap in plausible.values()):
+            plausible = {match: gap for match, gap in plausible.items() if match.name in counterparts}
+        elif not counterparts and not any(gap < tuning.SMALL_GAP for gap in plausible.values()):
             for axes in self._layouts(array):
-                plausible |= self._alike(array.transpose(axes), axes, has_mask, place, twins)
+                plausible |= self._alike(array.transpose(axes), axes, has_mask, place, counterparts)
 
         def rank(match: Match, gap: float) -> tuple[float, bool, bool, bool, int]:
-            name, is_twin = match.name, match.name in twins
-            gap = max(gap, tuning.LEAST_GAP) * (tuning.TWIN_FAVOUR if is_twin else 1)
+            name, is_counterpart = match.name, match.name in counterparts
+            gap = max(gap, tuning.LEAST_GAP) * (tuning.COUNTERPART_FAVOUR if is_counterpart else 1)
             is_reshaped = self.reference.shapes[name] != array.shape
-            return gap, match.axes is not None, is_reshaped, is_twin and name in taken, self.order[name]
+            return gap, match.axes is not None, is_reshaped, is_counterpart and name in taken, self.order[name]
 
         ranked = sorted(plausible, key=lambda match: rank(match, plausible[match]))
         finalists = [match for match in ranked[: tuning.FINALISTS] if plausible[match] <= 2 * plausible[ranked[0]]]
         if array.dtype not in dtypes.REALS:
-            finalists = list(map(Match, twins))
-        elif not finalists and twins:  # its numbers are wrong altogether
-            finalists = [Match(min(twins, key=lambda name: (name in taken, self.order[name])))]
-        found = [self.weigh(match, array, has_mask, match.name in twins) for match in finalists]
+            finalists = list(map(Match, counterparts))
+        elif not finalists and counterparts:  # its numbers are wrong altogether
+            finalists = [Match(min(counterparts, key=lambda name: (name in taken, self.order[name])))]
+        found = [self.weigh(match, array, has_mask, match.name in counterparts) for match in finalists]
         return min(
             found, key=lambda each: rank(each.match, each.turn + tuning.SCALE_WEIGHT * each.stretch), default=None
         )
 
     def _alike(
-        self, array: Array, axes: tuple[int, ...] | None, has_mask: bool, place: Place, twins: Collection[str]
+        self, array: Array, axes: tuple[int, ...] | None, has_mask: bool, place: Place, counterparts: Collection[str]
     ) -> dict[Match, float]:
         """The values that it may stand for, with their gaps as far as sketches tell."""
         group, own = self._by_size.get(array.size, {}), self._bits(place.sources)
-        earlier = self._ancestry(place.sources, strictly=True) | (own & ~self._bits(twins) if twins else 0)
+        earlier = self._ancestry(place.sources, strictly=True) | (
+            own & ~self._bits(counterparts) if counterparts else 0
+        )
         names = [
             name
             for name in group
@@ -136,8 +144,8 @@ class Lookup:
         is_level = np.array([self.depths[name] == place.depth for name in names])
         enough = np.where(is_level, tuning.WEAK_CORRELATION, tuning.STRONG_CORRELATION)
         correlates = (correlation > enough) & (counts > 3) & ((1 - correlation**2) ** (counts / 2 - 1) < tuning.CHANCE)
-        is_twin = np.array([name in twins for name in names]) & (counts > 0) & (gaps < 1)
-        chosen = np.flatnonzero((correlates & is_aligned) | is_twin | (is_telling & (gaps < tuning.SMALL_GAP)))
+        is_counterpart = np.array([name in counterparts for name in names]) & (counts > 0) & (gaps < 1)
+        chosen = np.flatnonzero((correlates & is_aligned) | is_counterpart | (is_telling & (gaps < tuning.SMALL_GAP)))
         return {Match(names[at], axes): float(gaps[at]) for at in chosen}
 
     def _layouts(self, array: Array) -> Iterator[tuple[int, ...]]:

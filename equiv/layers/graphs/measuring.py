@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from npulab.equiv.layers import tuning
+from npulab.equiv.layers.graphs.flattening import Flattened
 from npulab.equiv.layers.graphs.reference import Handed, Match, Reference
-from npulab.equiv.layers.graphs.spelling import Spelled
 from npulab.equiv.layers.masks import mask_carriers
 from npulab.equiv.layers.measures import Distance, Fit, Grid, output_error
 from npulab.equiv.layers.recompute import Operands, Plan, Recomputation
@@ -53,7 +53,7 @@ class Measured:
 
 def measure(
     reference: Reference,
-    candidate: Spelled,
+    candidate: Flattened,
     feeds: Mapping[str, Array],
     matches: Mapping[str, Match],
     progress: Callable[[str], None],
@@ -68,7 +68,7 @@ def measure(
 
 class _Runs:
     def __init__(
-        self, reference: Reference, candidate: Spelled, feeds: Mapping[str, Array], matches: Mapping[str, Match]
+        self, reference: Reference, candidate: Flattened, feeds: Mapping[str, Array], matches: Mapping[str, Match]
     ) -> None:
         self.reference, self.candidate, self.graph, self.matches = reference, candidate, candidate.graph, matches
         self.outputs = {value.name for value in self.graph.outputs}
@@ -104,7 +104,7 @@ class _Runs:
     def _compared(self, name: str, whole: Array | None, layer: Sequence[Node]) -> Measured | None:
         """`whole` is the value as the run from the inputs gives it."""
         match, value = self.matches[name], self.graph.values[name]
-        (node, inner), (theirs, _) = self.candidate.place(name), self.reference.spelled.place(match.name)
+        (node, inner), (theirs, _) = self.candidate.place(name), self.reference.flattened.place(match.name)
         row = Layer(name, node.name if node else "", node.op if node else "", value.dtype.name, inner=inner)
         row = replace(row, reference_value=match.name, reference_node=theirs and theirs.name)
         has_mask = self._has_mask(name)

@@ -8,7 +8,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from npulab.equiv.layers import tuning
-from npulab.equiv.layers.graphs.spelling import Spelled
+from npulab.equiv.layers.graphs.flattening import Flattened
 from npulab.equiv.layers.masks import mask_carriers
 from npulab.equiv.layers.recompute import stream
 from npulab.ir import Array, DType
@@ -18,14 +18,14 @@ from npulab.ir.core import dtypes
 class Reference(Mapping[str, Array]):
     """One run, in running order. `spill` is a file for the values that memory should not hold."""
 
-    def __init__(self, spelled: Spelled, feeds: Mapping[str, Array], spill: IO[bytes]) -> None:
-        self.spelled, self.graph, self._spill = spelled, spelled.graph, spill
+    def __init__(self, flattened: Flattened, feeds: Mapping[str, Array], spill: IO[bytes]) -> None:
+        self.flattened, self.graph, self._spill = flattened, flattened.graph, spill
         self.masks = mask_carriers(self.graph, feeds, dtypes.FLOAT16)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._held: dict[str, Array] = {}
         self._offsets: dict[str, int] = {}
         room = tuning.BYTES_IN_MEMORY
-        for name, array in stream(self.graph, feeds, self.graph.values.keys() - spelled.fixed):
+        for name, array in stream(self.graph, feeds, self.graph.values.keys() - flattened.fixed):
             self.shapes[name] = array.shape
             if array.nbytes <= room:
                 self._held[name], room = array, room - array.nbytes

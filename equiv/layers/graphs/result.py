@@ -48,6 +48,7 @@ class Diff:
             "error": self.error,
             "outputs": dict(self.outputs),
             "location": self.location and asdict(self.location),
+            "leap": self.leap and self.leap.to_dict(),
             "samples": self.samples,
             "random_inputs": self.random_inputs,
             "notes": list(self.notes),

@@ -23,7 +23,7 @@ from npulab.support.errors import ExecutionError
 
 
 @dataclass(frozen=True, eq=False)
-class Spelled:
+class Flattened:
     graph: Graph
     # For each node's name, the user's own node that it is, or is a part of.
     holders: Mapping[str, Node]
@@ -50,15 +50,15 @@ class Spelled:
         return holder, None if node.name == holder.name else node.name.removeprefix(f"{holder.name}/")
 
 
-def spell(graph: Graph, feeds: Mapping[str, Array]) -> Spelled:
+def flatten(graph: Graph, feeds: Mapping[str, Array]) -> Flattened:
     """Call it inside `running()`."""
     own = {node.name: node for node in graph.nodes}
     plain = spelled_out(graph)
     holders = {n.name: own.get(n.name) or own.get(n.origin.node if n.origin else "", n) for n in plain.nodes}
-    spelled = Spelled(plain, holders)
-    while trips := _trips(spelled.graph, feeds):
-        spelled = _rewritten(spelled, trips)
-    return _rewritten(spelled, None)
+    flattened = Flattened(plain, holders)
+    while trips := _trips(flattened.graph, feeds):
+        flattened = _rewritten(flattened, trips)
+    return _rewritten(flattened, None)
 
 
 def _trips(graph: Graph, feeds: Mapping[str, Array]) -> dict[Node, tuple[str, int]]:
@@ -100,9 +100,9 @@ def _trips(graph: Graph, feeds: Mapping[str, Array]) -> dict[Node, tuple[str, in
     return trips
 
 
-def _rewritten(spelled: Spelled, trips: Mapping[Node, tuple[str, int]] | None) -> Spelled:
+def _rewritten(flattened: Flattened, trips: Mapping[Node, tuple[str, int]] | None) -> Flattened:
     """With the given bodies in their nodes' places; or without `trips`, with quantized values as numbers too."""
-    graph, holders = spelled.graph, {}
+    graph, holders = flattened.graph, {}
     emitter = Emitter(graph.values, [node.name for node in graph.nodes])
     for node in graph.nodes:
         start = len(emitter.nodes)
@@ -114,9 +114,9 @@ def _rewritten(spelled: Spelled, trips: Mapping[Node, tuple[str, int]] | None) -
             splice(replace(node, inputs=node.inputs[1:]), node.attrs[trips[node][0]], emitter)
         else:
             _unroll(node, trips[node][1], emitter)
-        holders.update({each.name: spelled.holders[node.name] for each in emitter.nodes[start:]})
-    route = (*spelled.route, *((node.name, *trip) for node, trip in (trips or {}).items()))
-    return Spelled(replace(graph, nodes=tuple(emitter.nodes)), holders, route)
+        holders.update({each.name: flattened.holders[node.name] for each in emitter.nodes[start:]})
+    route = (*flattened.route, *((node.name, *trip) for node, trip in (trips or {}).items()))
+    return Flattened(replace(graph, nodes=tuple(emitter.nodes)), holders, route)
 
 
 def _unroll(node: Node, rounds: int, emitter: Emitter) -> None:
