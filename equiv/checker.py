@@ -19,7 +19,7 @@ from npulab.equiv.inputs.samples import ValueCache
 from npulab.equiv.inputs.settings import Inputs, Ranges, Settings, SizeBounds
 from npulab.equiv.inputs.sizes import symbols_of
 from npulab.equiv.inputs.task import Task
-from npulab.equiv.layers.dumps.rounding import as_precision
+from npulab.equiv.layers.noise.precision import as_precision
 from npulab.equiv.levels.holders import located_in_holders, spelled_out
 from npulab.equiv.levels.memory import in_planned_memory
 from npulab.equiv.levels.tiles import located_in_tiles
@@ -166,7 +166,7 @@ class Checker:
         require_runnable(graph)
         with running():
             task = self._task(graph, graph, rules, spelled_out)
-        return located_in_holders(task, graph, graph, compare_runtime(task, runtime, deadline, self.progress))
+        return located_in_holders(task, graph, graph, compare_runtime(task, graph, runtime, deadline, self.progress))
 
     def core(self, before: Graph, after: Graph, rules: Rules) -> tuple[Pair, Arrays] | None:
         """The narrowest part that differs on the user's first sample, with the values of its leaves."""

@@ -54,8 +54,8 @@ FOR_UNMERGED = 0.01
 FOR_LARGE_SIZES = 1.0
 # Sizes past a bound in what changed, on which the verdict hangs, and past one elsewhere in the graph.
 FOR_BOUNDS, FOR_OTHER_BOUNDS = 8.0, 0.3
-# Sizes that pass a runtime's tiles, shared among the symbols.
-FOR_TILES = 8.0
+# Sizes that pass a runtime's tiles, shared among the symbols: so many runs at the usual size, within these bounds.
+RUNS_FOR_TILES, FOR_TILES = 200, (1.0, 8.0)
 # The search for graph inputs that show a suspect region's difference.
 FOR_A_SUSPECT = 4.0
 # Even the dearest graph gets ties, large and small values, and two other sizes.

@@ -11,7 +11,7 @@ from npulab.cli.options import JsonOption, Model, SeedOption, ShapeOption, parse
 from npulab.cli.terminal import working
 from npulab.support.errors import InputError
 from npulab.support.guard import claim
-from npulab.support.text import text_table
+from npulab.support.text import printable, text_table
 
 if TYPE_CHECKING:
     from npulab.ir import Array, Graph
@@ -27,7 +27,9 @@ def command(
     shape: ShapeOption = None,
     mode: Annotated[str, typer.Option(metavar="step|jit|memory", help="How to run it.")] = "step",
     wide: Annotated[bool, typer.Option("--wide", help="Compute every float in float64.")] = False,
-    output: Annotated[str | None, typer.Option("--output", "-o", metavar="FILE.npz", help="Save the outputs.")] = None,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="Save the outputs, as .npz or .safetensors.")
+    ] = None,
     keep: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Give this inner value too, and the inputs; repeatable.")
     ] = None,
@@ -38,7 +40,8 @@ def command(
     """Run a model. Without --inputs it gets random ones."""
     from npulab.files import load
     from npulab.ir import bind_symbols, input_shapes
-    from npulab.ir.formats.npz import load_arrays, save_arrays
+    from npulab.ir.formats.dump import save_dump
+    from npulab.ir.formats.npz import load_arrays
 
     claim(output)
     graph, shapes = load(model), parse_shapes(shape)
@@ -65,14 +68,18 @@ def command(
         feeds = ordinary_inputs(graph, fixed, seed) if feeds is None else feeds
         results = dump_of(graph, feeds, kept, wide) if kept else run(graph, feeds, mode, wide=wide).items()
         tensors = starmap(summarized, results)
-        save_arrays(tensors, output) if output else deque(tensors, maxlen=0)
+        save_dump(tensors, output) if output else deque(tensors, maxlen=0)
     if as_json:
         return print_json(summaries)
+    shown = _kept(graph, keep or [], False).union(value.name for value in graph.outputs)
     rows = [
         (name, f"{s['dtype']}{s['shape']}", _spell(s["min"]), _spell(s["max"]), " ".join(map(_spell, s["first"])))
         for name, s in summaries.items()
+        if name in shown or not (keep_all and output)
     ]
     print(text_table(("value" if kept else "output", "type", "min", "max", "first elements"), rows, "llrrl"))
+    if len(rows) < len(summaries):
+        print(f"{printable(str(output))} holds {len(summaries):,} tensors")
 
 
 def _kept(graph: "Graph", names: list[str], everything: bool) -> set[str]:

@@ -30,6 +30,8 @@ class Layer:
     # Relative L2 errors: of this layer alone, given the same operands on both sides, and of all that led here.
     added: float | None = None
     error: float | None = None
+    # Of a dump: the noise band that `added` was held to, measured alike. A larger fault would have shown.
+    band: float | None = None
     # Like `error`, these compare with a run of the reference from its inputs.
     cosine: float | None = None
     max_abs_error: float | None = None
@@ -91,7 +93,7 @@ def _spell_range(row: Layer) -> str:
 
 
 def _spell_losses(row: Layer) -> str:
-    """The gravest alone, where there is room for one."""
+    """The worst alone, where there is room for one."""
     losses = {"over": row.overflow, "sat": row.saturated, "under": row.underflow}
     return next((f"{_spell_share(share)} {kind}" for kind, share in losses.items() if share), "")
 
@@ -103,6 +105,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Layer], str]]] = {
     "dtype": ("l", lambda row: row.dtype),
     "verdict": ("l", lambda row: row.verdict or ""),
     "added": ("r", lambda row: spell_error(row.added)),
+    "band": ("r", lambda row: spell_error(row.band)),
     "so far": ("r", lambda row: spell_error(row.error)),
     "cosine": ("r", lambda row: "" if row.cosine is None else f"{row.cosine:.5f}"),
     "max abs": ("r", lambda row: spell_error(row.max_abs_error)),
@@ -116,7 +119,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Layer], str]]] = {
     "note": ("l", lambda row: row.note),
     "lost": ("r", _spell_losses),
 }
-_IN_A_TERMINAL = ("node", "verdict", "added", "so far", "cosine", "lost")
+_IN_A_TERMINAL = ("node", "verdict", "added", "band", "so far", "cosine", "lost")
 _IN_A_PAGE = tuple(name for name in _COLUMNS if name != "lost")
 
 

@@ -9,12 +9,22 @@ NUDGE = 4.0
 SAFETY = 1.25
 # Most tensors need two or three runs. The rest are for the one element in 10^9 that the first ones hardly moved.
 FEWEST_RUNS, MOST_RUNS = 2, 32
-# No further run will help once, after so many, a quarter of the elements are off by so many of their bands.
-RUNS_FOR_A_PLAIN_FAULT, PLAIN_FAULT = 6, 10.0
+# No further run will help once, after so many, this share of the elements is off by so many of their bands.
+RUNS_FOR_A_PLAIN_FAULT, PLAIN_SHARE, PLAIN_FAULT = 6, 0.25, 10.0
+# An algorithm that works on tiles, such as Winograd's, gives every element this share of the lower quartile's noise.
+SPREAD = 0.5
+# So many elements are enough for a statistic. It is prime, so that the stride does not follow an axis.
+SOME = 1021
+# A few 16-bit ops in a row have a band of up to so many rounding units of the largest element. A wider one drowns it.
+DROWNING_UNITS = 128
+# An error of so many rounding units is gross, whatever its band: 3% in bfloat16, which can change a class.
+GROSS_UNITS = 8
 # Libraries compute Exp, Erf and their kin to a few units in the last place, like a sum of so many terms.
 TERMS_OF_A_FUNCTION = 16
 # A tensor whose numbers all have at most so many significant bits, as 0.5 and 6 do, was not rounded.
 SHORT_BITS = 4
+# A device pads an axis to a multiple of this, or of a larger power of two.
+LEAST_ALIGNMENT = 4
 # So many distinct fractions do not all fit a narrower dtype by chance.
 TELLING_FRACTIONS = 16
 

@@ -19,13 +19,21 @@ def across_tiles(task: Task) -> list[Recipe]:
     names = [name for name in pool.small.case.sizes if not name.startswith("rank of ")]
     groups = [[name] for name in names] + [names] * (len(names) > 1)
     rng = np.random.default_rng(task.settings.seed)
-    choices = (sizes for group in groups for sizes in _growing(task, group, tuning.FOR_TILES / len(groups), rng))
+    seconds = float(np.clip(tuning.RUNS_FOR_TILES * pool.work(pool.small.case.sizes), *tuning.FOR_TILES))
+    choices = (sizes for group in groups for sizes in _growing(task, group, seconds / len(groups), rng))
     recipes = []
     for sizes in sorted(distinct(map(pool.clamped, choices)), key=lambda each: (pool.work(each), spell_sizes(each))):
         # Zeros in a tile's padding do no harm to a maximum, or a minimum, unless all values have one sign.
-        probes = ONE_SIGN if pool.work.trial(sizes) <= tuning.HEAVY_RUN else ()
+        most = (
+            tuning.HEAVY_RUN if any(map(_has_most_padding, sizes.values())) else tuning.RUNS_A_TRIAL * tuning.CHEAP_RUN
+        )
+        probes = ONE_SIGN if pool.work.trial(sizes) <= most else ()
         recipes += [Recipe(probe, sizes) for probe in (ORDINARY, *probes)]
     return recipes
+
+
+def _has_most_padding(size: int) -> bool:
+    return size > tuning.LEAST_TILE and (size - 1).bit_count() == 1
 
 
 def _growing(task: Task, names: Sequence[str], seconds: float, rng: np.random.Generator) -> Iterator[Sizes]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from npulab.ir import dims
 from npulab.ir.build.builder import Emitter
 from npulab.ir.contrib.defining import contrib, picked, refuse
 from npulab.ir.contrib.heads import masked_scores, scores_of, split_heads, weighted
-from npulab.ir.contrib.parts import plus, size
+from npulab.ir.contrib.parts import not_negative, part, plus, size
 from npulab.ir.contrib.quantized import matmul_integer_to_float
 from npulab.ir.core.definition import Ints
 from npulab.ir.core.graph import Value
@@ -30,6 +31,10 @@ def _self_attention(
     query, key, value = (split_heads(b, each, count) for each in parts)
     if past:
         key, value = (b.op("Concat", b.op("Gather", past, at), new, axis=2) for at, new in enumerate((key, value)))
+    if mask and mask.rank == 1:
+        batch = size(b, projected, 0)
+        ends = not_negative(b, part(b, mask, 0, 0, batch), "no text ends before 0")
+        mask = b.op("Concat", ends, part(b, mask, 0, batch, dims.LARGEST_SIZE), axis=0)
     scores = masked_scores(b, scores_of(b, query, key, scale), mask, bias, past and size(b, past, 3), causal, masked)
     y = weighted(b, b.op("Softmax", scores), value)
     if sizes and sizes[1] != sizes[2]:

@@ -7,7 +7,7 @@ import numpy as np
 from npulab.ir.build.builder import Emitter
 from npulab.ir.contrib.activations import quick_gelu
 from npulab.ir.contrib.defining import contrib, picked, rank_of, refuse
-from npulab.ir.contrib.parts import cast, channels_to_back, channels_to_front, counting, plus, size, wide
+from npulab.ir.contrib.parts import cast, channels_to_back, channels_to_front, counting, not_negative, plus, size, wide
 from npulab.ir.core.definition import Ints
 from npulab.ir.core.dtypes import FLOAT32, FLOAT64, INT32, as_dtype
 from npulab.ir.core.graph import Value
@@ -121,6 +121,10 @@ def _mask_index(b: Emitter, ids: Value, mask: Value | None) -> Value:
     return b.add("ReduceSum", [cast(b, b.op("Equal", mask, 1), INT32), [1]], {"keepdims": 0}).output
 
 
+def _looked_up(b: Emitter, table: Value | None, ids: Value) -> Value:
+    return b.add("Gather", [table, not_negative(b, ids, "no id is negative")]).output
+
+
 @contrib("EmbedLayerNormalization")
 def embed_layer_norm(
     b: Emitter,
@@ -141,9 +145,9 @@ def embed_layer_norm(
     require(segments or not segment_ids, "it has segment ids, but no table for them")
     total = plus(
         b,
-        wide(b, b.op("Gather", words, ids)),
-        b.op("Gather", positions, position_ids or _positions(b, ids)),
-        segment_ids and b.op("Gather", segments, segment_ids),
+        wide(b, _looked_up(b, words, ids)),
+        _looked_up(b, positions, position_ids) if position_ids else b.op("Gather", positions, _positions(b, ids)),
+        segment_ids and _looked_up(b, segments, segment_ids),
     )
     y = b.op("LayerNormalization", total, wide(b, gamma), wide(b, beta), epsilon=epsilon)
     return picked(results, cast(b, y, words.dtype), _mask_index(b, ids, mask), cast(b, total, words.dtype))
@@ -176,9 +180,9 @@ def quantized_embed_layer_norm(
 ) -> list[Value]:
     total = plus(
         b,
-        b.op("DequantizeLinear", b.op("Gather", words, ids), words_scale, words_zero),
+        b.op("DequantizeLinear", _looked_up(b, words, ids), words_scale, words_zero),
         b.op("DequantizeLinear", b.op("Gather", positions, _positions(b, ids)), positions_scale, positions_zero),
-        segment_ids and b.op("DequantizeLinear", b.op("Gather", segments, segment_ids), segments_scale, segments_zero),
+        segment_ids and b.op("DequantizeLinear", _looked_up(b, segments, segment_ids), segments_scale, segments_zero),
     )
     gamma = b.op("DequantizeLinear", gamma, gamma_scale, gamma_zero)
     beta = b.op("DequantizeLinear", beta, beta_scale, beta_zero)

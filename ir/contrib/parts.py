@@ -62,6 +62,13 @@ def below(b: Emitter, x: Value, limit: Value, rule: str) -> Value:
     return b.add("Gather", [counting(b, limit), places], name=rule).output
 
 
+def not_negative(b: Emitter, x: Value, rule: str) -> Value:
+    """x, by way of a lookup that rejects it if any element is negative. The error names the rule."""
+    least = b.op("ReduceMin", b.op("Clip", x, -1, 0), keepdims=0)
+    zero = b.add("Gather", [b.constant([0], x.dtype), b.op("Mul", b.op("Min", least, 0), 2)], name=rule).output
+    return b.add("Add", [x, zero]).output
+
+
 def part(b: Emitter, x: Value, axis: int, start: Any, end: Any) -> Value:
     bounds = ([each] if isinstance(each, int) else each for each in (start, end))
     return b.add("Slice", [x, *bounds, [axis]]).output

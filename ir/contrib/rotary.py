@@ -6,7 +6,7 @@ from npulab.ir import dims
 from npulab.ir.build.builder import Emitter
 from npulab.ir.contrib.defining import contrib, rank_of, refuse
 from npulab.ir.contrib.heads import merge_heads, split_heads
-from npulab.ir.contrib.parts import cast, counting, fixed_size, listed, part, size, wide
+from npulab.ir.contrib.parts import below, cast, counting, fixed_size, listed, not_negative, part, size, wide
 from npulab.ir.core.graph import Value
 from npulab.ir.ops.rules import require
 from npulab.support.errors import UnsupportedError
@@ -21,6 +21,7 @@ def pairs_in(table: Value) -> int:
 def _rows(b: Emitter, table: Value, places: Value, pairs: int) -> Value:
     """onnxruntime takes a table to have rows of `pairs` entries, even one that is wider."""
     if fixed_size(table, -1) != pairs:
+        places = below(b, places, size(b, table, 0), "the tables hold every position")
         starts = b.op("Unsqueeze", b.op("Mul", places, pairs), [-1])
         table, places = b.op("Reshape", table, [-1]), b.op("Add", starts, list(range(pairs)))
     return b.add("Gather", [table, places]).output
@@ -67,5 +68,6 @@ def rotary_embedding(
         heads = b.op("Transpose", grouped, perm=(0, 2, 1, 3))
     if rank_of(position_ids) < 2:
         position_ids = b.op("Unsqueeze", b.op("Add", counting(b, size(b, heads, 2)), position_ids), [0])
-    y = rotated(b, heads, position_ids, cos_cache, sin_cache, pairs, interleaved)
+    places = not_negative(b, position_ids, "no position is negative")
+    y = rotated(b, heads, places, cos_cache, sin_cache, pairs, interleaved)
     return merge_heads(b, y) if x.rank == 3 else y

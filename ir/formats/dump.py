@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
 from npulab.ir.core.dtypes import Array
 from npulab.ir.core.limits import check_tensor_bytes
-from npulab.ir.formats.npz import array_readers, read_npy, reading
+from npulab.ir.formats.npz import array_readers, read_npy, reading, save_arrays
 from npulab.support.errors import InputError
-from npulab.support.files import PathLike, require_content
+from npulab.support.files import PathLike, replacing, require_content
 from npulab.support.guard import expanded, note_read
 
 
@@ -44,6 +45,18 @@ class DumpFiles(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self._readers)
+
+
+def save_dump(tensors: Iterable[tuple[str, Array]], path: PathLike) -> None:
+    """As .safetensors if the name says so, which needs all tensors in memory; or else as .npz."""
+    if expanded(path).suffix.lower() != ".safetensors":
+        return save_arrays(tensors, path)
+    arrays = {name: np.asarray(array, order="C") for name, array in tensors}
+    with replacing(path) as scratch:
+        try:
+            save_file(arrays, scratch)
+        except SafetensorError as error:
+            raise InputError(f"{path} cannot be written, but an .npz file may do: {error}") from None
 
 
 def _folder(folder: Path) -> dict[str, Callable[[], Array]]:

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pandas
 import pytest
+import safetensors.numpy
 from dumps import from_onnxruntime, narrowed
 from onnx_oracle import parse
 from pictures import texts
@@ -111,6 +112,13 @@ def test_run_writes_a_dump_that_onnxruntime_and_check_agree_with(cli):
     status, out, _ = cli("run m.onnx --shape x=2x3 --keep /block.0/Mul --wide -o some.npz --json")
     assert status == 0 and list(json.loads(out)) == list(np.load("some.npz")) == ["x", "z", "onnx::Tanh_7", "y"]
     assert cli("check m.onnx --dump some.npz")[0] == 0
+
+
+def test_run_writes_safetensors_and_lists_only_the_outputs_of_a_full_dump(cli):
+    status, out, _ = cli("run m.onnx -i in.npz --keep-all -o all.safetensors")
+    saved = safetensors.numpy.load_file("all.safetensors")
+    assert saved.keys() == TENSORS.keys() and all(np.allclose(saved[name], TENSORS[name]) for name in saved)
+    assert status == 0 and "onnx::Tanh_7" not in out and f"holds {len(TENSORS)} tensors" in out
 
 
 def test_the_command_gives_the_verdict_in_its_status_json_and_csv(cli, tmp_path):

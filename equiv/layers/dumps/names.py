@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from npulab.ir import Graph, Node, Value
+from npulab.support.errors import InputError
 
 # NODE.INDEX.TIMESTAMP, as Huawei's tools dump a reference.
 _OF_A_REFERENCE = re.compile(r"(?P<node>[^.]+)\.(?P<index>[0-9]{1,9})\.(?P<time>[0-9]{16})")
@@ -37,10 +38,12 @@ class Naming:
     repeated: list[str] = field(default_factory=list)
 
 
-def match_names(graph: Graph, keys: Iterable[str]) -> Naming:
+def match_names(graph: Graph, keys: Iterable[object]) -> Naming:
     finder, naming = _Finder(graph), Naming()
     claims: dict[str, list[_Claim]] = defaultdict(list)
     for key in keys:
+        if not isinstance(key, str):
+            raise InputError(f"a dump's keys must be the names of values, not {key!r}")
         if found := finder.find(key):
             claims[found[0].name].append(found[1])
         else:

@@ -8,21 +8,22 @@ from contextlib import suppress
 import numpy as np
 
 from npulab.equiv.layers import tuning
-from npulab.equiv.layers.dumps.device import Device
-from npulab.equiv.layers.dumps.tensors import Dumped
+from npulab.equiv.layers.noise.band import some_of
+from npulab.equiv.layers.noise.observed import Observed
+from npulab.equiv.layers.noise.simulation import Simulation
 from npulab.ir import Array, DType, Graph
 from npulab.ir.core import dtypes
 from npulab.support.errors import ExecutionError, LimitError
 
 
-def widened_from(graph: Graph, dumped: Dumped) -> tuple[DType, list[str]] | None:
+def widened_from(graph: Graph, dumped: Observed) -> tuple[DType, list[str]] | None:
     """The narrow dtype, and the tensors that fit it. That is believed of a dump, and never of a few tensors in it."""
     fitting: dict[DType, list[str]] = {dtypes.BFLOAT16: [], dtypes.FLOAT16: []}
     telling = set()
-    for name in dumped:
+    for name in dumped.results:
         if name in graph.producers and dumped.dtypes[name] in (dtypes.FLOAT32, dtypes.FLOAT64):
-            array = dumped.stored(name)
-            some = array.flat[:: max(array.size // 1021, 1)]
+            array = dumped.read(name)
+            some = some_of(array)
             if np.unique(some[some % 1 > 0]).size >= tuning.TELLING_FRACTIONS:
                 telling.add(name)
             for dtype, names in fitting.items():
@@ -34,13 +35,13 @@ def widened_from(graph: Graph, dumped: Dumped) -> tuple[DType, list[str]] | None
     return None
 
 
-def _were_rounded(graph: Graph, dumped: Dumped, names: Collection[str], dtype: DType, least: int) -> bool:
+def _were_rounded(graph: Graph, dumped: Observed, names: Collection[str], dtype: DType, least: int) -> bool:
     """Whether so many would not fit by themselves, as what is dequantized by a power of two does."""
-    device = Device(graph, dumped)
-    for name in device.plan.turns:
-        if name in names and not device.lack(device.layer(name)):
+    simulation = Simulation(graph, dumped, {})
+    for name in simulation.names:
+        if name in names and not simulation.obstacle(name):
             with suppress(ExecutionError, LimitError):
-                least -= not _fits(device.expected(name).astype(dumped.dtypes[name]), dtype)
+                least -= not _fits(simulation.recompute(name).exact.astype(dumped.dtypes[name]), dtype)
         if not least:
             return True
     return False

@@ -429,3 +429,75 @@ def test_given_inputs_must_be_those_of_the_dump():
     assert npulab.check_dump(BLOCK, device("float16") | {"x": X.astype("e")}, {"x": X})
     with pytest.raises(npulab.InputError, match="not the one in the dump"):
         npulab.check_dump(BLOCK, device(), {"x": -X})
+
+
+def cancelling(rest):
+    """Where `offset` is 3000, float16 leaves of x only steps of 2 in b."""
+    model = parse(
+        18,
+        "g (float[24,64] x, float[24,1] offset) => (float[n,64] y) { a = Add(x, offset) b = Sub(a, offset)"
+        + rest
+        + "}",
+    )
+    return npulab.load(model)
+
+
+@pytest.mark.parametrize("rows", [24, 1], ids=["all of it", "one row"])
+def test_to_follow_from_an_operand_that_may_be_anything_proves_nothing(rows):
+    graph = cancelling("first = Constant<value = int64[1] {0}>() y = Gather(b, first)")
+    offset = np.where(np.arange(24)[:, None] < rows, 3000.5, 0).astype("f")
+    b = np.where(offset, X * 1.08, X).astype("e")
+    for inner in {}, {"b": b}:
+        verdict = npulab.check_dump(graph, {"x": X, "offset": offset, "y": b[:1]} | inner)
+        assert verdict.status == "inconclusive" and not_ok(verdict)["y"] == "drowned"
+    assert ("b" in not_ok(verdict)) == (rows > 1)
+
+
+def test_a_drowned_tensor_is_harmless_where_later_ones_do_not_hang_on_it():
+    graph, offset = cancelling("y = Add(b, offset)"), np.full((24, 1), 3000.5, "f")
+    a = (X + offset).astype("e")
+    dump = {"x": X, "offset": offset, "b": a - offset.astype("e"), "y": a}
+    verdict = npulab.check_dump(graph, dump)
+    assert verdict and not_ok(verdict) == {"b": "drowned"}
+    assert npulab.check_dump(graph, dump | {"y": a * np.float16(1.1)}).location.value == "y"
+    del dump["y"]
+    assert npulab.check_dump(graph, dump).status == "inconclusive"
+
+
+def test_a_wide_band_is_shown_and_excuses_no_gross_error():
+    tensors = only(device("bfloat16"), "y")
+    verdict = npulab.check_dump(BLOCK, tensors)
+    (row,) = verdict.layers
+    assert verdict and row.added < row.band and f"{row.band:.1e} could hide in y" in str(verdict)
+    for error in 0.04, 0.08, 1.5 * row.band:
+        assert not npulab.check_dump(BLOCK, tensors | {"y": (device()["y"] * (1 + error)).astype("bfloat16")})
+
+
+@pytest.mark.parametrize(
+    "stored", [lambda y: y.transpose(0, 2, 3, 1), lambda y: np.pad(y, [(0, 0), (0, 10), (0, 0), (0, 0)])]
+)
+def test_a_layout_is_told_from_a_fault_by_its_numbers(stored):
+    b, x = npulab.GraphBuilder(), X.ravel()[:216].reshape(1, 6, 6, 6)
+    graph = b.build(b.op("Tanh", b.input("x", "float32", x.shape), name="y"))
+    assert not_ok(npulab.check_dump(graph, {"x": x, "y": stored(np.tanh(x))})) == {"y": "unjudged"}
+    assert not_ok(npulab.check_dump(graph, {"x": x, "y": stored(np.sin(x))})) == {"y": "different"}
+
+
+def test_what_onnx_leaves_open_is_unjudged():
+    model = parse(18, "g (float[3] x, int64[2] i, float[2] u) => (float[3] y) { y = ScatterElements(x, i, u) }")
+    dump = {"x": np.float32([0, 0, 0]), "u": np.float32([1, 2]), "y": np.float32([1, 0, 0])}
+    for indices, verdict in ([0, -3], "unjudged"), ([0, 1], "different"):
+        assert not_ok(npulab.check_dump(npulab.load(model), dump | {"i": np.int64(indices)})) == {"y": verdict}
+
+
+@pytest.mark.parametrize(("level", "status"), [(0, "different"), (4, "equivalent")])
+def test_a_product_may_quantize_its_operand_where_its_accuracy_level_says_so(level, status):
+    b, codes = npulab.GraphBuilder(), np.random.default_rng(0).integers(0, 256, (96, 2, 32), np.uint8)
+    attrs = {"K": 64, "N": 96, "block_size": 32, "bits": 8, "accuracy_level": level}
+    x = b.input("x", "float32", X.shape)
+    graph = b.build(b.op("com.microsoft.MatMulNBits", x, codes, np.full(192, 0.01, "f"), name="y", **attrs))
+    blocks = changed(np.s_[:, 3], lambda x: 8 * x)(X).reshape(24, 2, 32)
+    steps = np.abs(blocks).max(2, keepdims=True) / 127
+    y = (np.rint(blocks / steps) * steps).reshape(24, 64) @ (codes.reshape(96, 64).T.astype("f") - 128) / 100
+    assert npulab.check_dump(graph, {"x": blocks.reshape(24, 64), "y": y}).status == status
+    assert not npulab.check_dump(graph, {"x": blocks.reshape(24, 64), "y": y * 1.1})

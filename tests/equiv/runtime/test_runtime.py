@@ -222,3 +222,64 @@ def test_what_a_runtime_makes_of_an_inner_nan_is_no_fault():
     with np.errstate(invalid="ignore"):
         assert npulab.check(model, lambda feeds: np.sqrt(feeds["x"]).argmax(1, keepdims=True))
         assert npulab.check(model, lambda feeds: np.sqrt(feeds["x"]).argmin(1, keepdims=True)).status == "different"
+
+
+def test_a_branch_that_was_solved_for_gets_every_probe():
+    body = """c = Equal(rate, $16000) y = If(c) <then_branch = t () => (float[4] p) { p = Round(x) },
+        else_branch = e () => (float[4] q) { q = Neg(x) }>"""
+    model = graph("(float[4] x, int64 rate) => (float[4] y)", body)
+    assert not npulab.check(model, lambda f: np.floor(f["x"] + 0.5) if f["rate"] == 16000 else -f["x"])
+
+
+@pytest.mark.parametrize(
+    ("op", "axis"),
+    [
+        ("LayerNormalization", 2),
+        ("InstanceNormalization", 2),
+        ("BatchNormalization", None),
+    ],
+)
+def test_a_norm_may_fold_its_mean_into_its_bias(op, axis):
+    gain, bias = np.float32([0.3, -1.7, 0.9]), np.float32([0.11, 1, -0.07])
+    b, shape = npulab.GraphBuilder(), (3,) if op.startswith("Layer") else (3, 1)
+    moments = [] if axis else [np.ones(3, "f"), np.full(3, 2**-14, "f")]
+    model = b.build(y=b.op(op, b.input("x", "float32", (2, 3, 3)), gain, bias, *moments))
+
+    def folded(feeds, epsilon=1e-5):
+        x = feeds["x"]
+        mean, variance = (x.mean(axis, keepdims=True), x.var(axis, keepdims=True)) if axis else np.float32([1, 2**-14])
+        factor = gain.reshape(shape) / np.sqrt(variance + np.float32(epsilon))
+        return x * factor + (bias.reshape(shape) - mean * factor)
+
+    assert npulab.check(model, folded)
+    assert npulab.check(model, lambda feeds: folded(feeds, 1.1e-5)).status == "different"
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_narrow_sigmoid_may_be_made_of_a_float32_tanh_but_must_keep_its_small_results(dtype):
+    def sigmoid(feeds, least=0):
+        y = np.tanh(feeds["x"].astype("f") / 2) / 2 + 0.5
+        return np.where(y < least, 0, y).astype(dtype)
+
+    model = graph(f"({dtype}[64] x) => ({dtype}[64] y)", "y = Sigmoid(x)")
+    assert npulab.check(model, sigmoid)
+    assert npulab.check(model, lambda feeds: sigmoid(feeds, 1e-3)).status == "different"
+
+
+def test_what_onnx_leaves_open_is_neither_a_fault_nor_a_proof():
+    def scatter(feeds):
+        feeds["x"][feeds["i"][::-1]] = feeds["u"][::-1]  # the first of two updates counts
+        return feeds["x"]
+
+    model = graph("(float[9] x, int64[3] i, float[3] u) => (float[9] y)", "y = ScatterElements(x, i, u)")
+    assert npulab.check(model, scatter)
+    assert npulab.check(model, lambda feeds: feeds["x"]).status == "different"
+    top = graph("(float[8] x) => (float[3] y)", "y, i = TopK<sorted = 0>(x, $[3])")
+    for part in slice(-3, None), slice(3):
+        assert "unsorted TopK" in npulab.check(top, lambda feeds, part=part: np.sort(feeds["x"])[part]).reason
+
+
+def test_a_gross_error_that_noise_explains_on_ordinary_inputs_is_inconclusive():
+    model = graph(F, "a = Add(x, $3000.5) y = Sub(a, $3000.5)")
+    verdict = npulab.check(model, lambda f: np.where(abs(f["x"]) < 3, 0, f["x"]), precision="float16")
+    assert verdict.status == "inconclusive" and "lost in noise on ordinary values" in verdict.reason

@@ -187,11 +187,29 @@ def test_a_padded_chunk_agrees_in_the_rows_that_are_specified(counts):
             case(MHA, *ONE, None, None, None, *HEADS, mask("1", [5]), num_heads=2, outputs="ykv").values[0],
             "buffer has room",
         ),
+        (case("Attention", X, W, BIAS, mask("b", [2, -1]), num_heads=2).values[0], "no text ends before 0"),
+        (case("RotaryEmbedding", X, fed("1", "int64", [-1]), *HALF_TABLES).values[0], "no position is negative"),
+        (
+            case("RotaryEmbedding", X, fed("1", "int64", [10]), *TABLES, num_heads=2, rotary_embedding_dim=4).values[0],
+            "the tables hold every position",
+        ),
+        (
+            case(
+                "EmbedLayerNormalization",
+                mask("1 s", [[0, 1, -1]]),
+                None,
+                *TABLES,
+                None,
+                *[weight("8")] * 2,
+                outputs="ym",
+            ).values[0],
+            "no id is negative",
+        ),
     ],
 )
 def test_lengths_that_onnxruntime_rejects_are_rejected(subject, rule):
     model, feeds = subject
-    with pytest.raises(Exception, match="INVALID_ARGUMENT"):
+    with pytest.raises(Exception, match=r"INVALID_ARGUMENT|index out of range"):
         session(model).run(None, feeds)
     with pytest.raises(npulab.ExecutionError, match=rule):
         npulab.run(npulab.load(model), feeds)

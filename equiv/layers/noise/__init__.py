@@ -1,0 +1,1 @@
+"""The noise of a right device, against which dumps and runtimes are judged."""
