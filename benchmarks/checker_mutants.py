@@ -2,7 +2,7 @@
 
 Without models it mutates the built-in demos and the originals of the test pairs. onnxruntime, with its optimizer
 off, says which mutants are faults: those that it shows to differ on the checker's counterexample or on one of 40
-inputs of its own. A mutant that only loses accuracy counts as caught if the checker warns of that.
+inputs of its own. Those that lose too little accuracy to be different, and get a warning, are counted apart.
 """
 
 import argparse

@@ -141,7 +141,7 @@ class Verdict:
             is_rounding = self.difference and self.difference.kind == "accuracy"
             rows.append(("adds most" if is_rounding else "first at", str(self.location)))
             if self.location.difference and str(self.location.difference) not in self.reason:
-                rows.append(("there", str(self.location.difference)))
+                rows.append(("shows in", str(self.location.difference)))
         if self.input_kind:
             rows.append(("shown by", self.input_kind))
         if self.status == "equivalent" and self.error:
