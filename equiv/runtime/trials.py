@@ -19,7 +19,7 @@ from npulab.equiv.runtime.expected import Expected, expected_on
 from npulab.equiv.runtime.judging import RuntimeTrial, judge_results
 from npulab.equiv.runtime.outputs import Runtime, outputs_of
 from npulab.equiv.runtime.samples import samples_for
-from npulab.equiv.runtime.verdict import without_a_difference
+from npulab.equiv.runtime.verdict import is_lost_in_noise, without_a_difference
 from npulab.equiv.verdict import Difference, Verdict
 from npulab.interp import running
 from npulab.ir import Graph, Node
@@ -44,6 +44,8 @@ def compare_runtime(
             if finding := trial.outcome.finding:
                 reason, error = spell_wrong(finding.difference), trial.outcome.error
                 return Verdict("different", reason, expected.feeds, None, finding.difference, str(trial.case), error)
+            if task.is_dear(task.whole) and is_lost_in_noise(task, trials):
+                break  # larger sizes would cost the most, and drown as well
         with running():
             return without_a_difference(plan, trials)
     done = f"after {len(trials)} trials, which showed no difference"

@@ -8,8 +8,10 @@ from dataclasses import replace
 from npulab.equiv import tuning
 from npulab.equiv.decide.coverage import coverage_of, gaps
 from npulab.equiv.decide.plan import Plan
+from npulab.equiv.inputs.probes import ORDINARY
 from npulab.equiv.inputs.samples import Sample
 from npulab.equiv.inputs.sizes import spell_sizes
+from npulab.equiv.inputs.task import Task
 from npulab.equiv.runtime.judging import RuntimeTrial
 from npulab.equiv.verdict import Verdict
 
@@ -30,6 +32,13 @@ def without_a_difference(plan: Plan, trials: Sequence[RuntimeTrial]) -> Verdict:
     reason = f"no difference on {coverage.inputs} inputs" + (f" at {len(sizes)} sizes" if len(sizes) > 1 else "")
     error = max((trial.outcome.error for trial in counted if trial.sample in task.pool.everyday), default=0.0)
     return Verdict("equivalent", f"{reason} (a test, not a proof)", error=error, coverage=coverage)
+
+
+def is_lost_in_noise(task: Task, trials: Sequence[RuntimeTrial]) -> bool:
+    """Whether the last trial, on ordinary values, leaves the verdict inconclusive at best."""
+    last = trials[-1]
+    is_gross = last.case.label == ORDINARY.label and last.outcome.error > tuning.GROSS
+    return is_gross and any(_never_compared(output, trials, task.pool.everyday) for output in last.drowned)
 
 
 def _never_compared(output: int, trials: Sequence[RuntimeTrial], everyday: Sequence[Sample]) -> str | None:
