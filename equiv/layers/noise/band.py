@@ -12,7 +12,7 @@ from npulab.equiv.layers import tuning
 from npulab.equiv.layers.masks import masked_in_both
 from npulab.equiv.layers.measures import are_same, flat
 from npulab.equiv.layers.noise.precision import unit_of
-from npulab.equiv.tuning import GROSS, RUINED
+from npulab.equiv.tuning import FEW_FLIPS, GROSS, RUINED
 from npulab.ir import Array, DType
 from npulab.ir.core import dtypes
 
@@ -82,7 +82,8 @@ def against_noise(expected: Array, given: Array, rounding: Rounding, others: Ite
     # A band is far wider than the noise that it allows for, so what it lets pass must be small as well.
     gross, excused = max(GROSS, tuning.GROSS_UNITS * unit), np.where(np.isfinite(a) & (gap > floor), gap, 0)
     strays = excused > gross * np.maximum(size, np.linalg.norm(size) / math.sqrt(a.size))
-    is_drowned |= _are_most(strays) if rounding.can_flip else _relative(excused, size) > gross
+    are_few_flips = rounding.can_flip and strays.mean() <= FEW_FLIPS
+    is_drowned |= _relative(excused, size) > gross and not are_few_flips
     relative_band = _relative(np.where(np.isfinite(band), band, excused), size)
     return BandTest(outside, band[outside], relative_band, is_drowned, not rounding.can_flip and bool(strays.any()))
 
