@@ -35,7 +35,7 @@ def by_probing(plan: Plan, regions: Sequence[Region]) -> Trying[Decisions]:
             continue
         # Probe freely first. Only where that shows something is it worth asking what the leaves can really be.
         free = list(_probed(plan, region, seconds, {}))
-        if not any(map(_is_alarming, free)):
+        if not _are_alarming(plan, free):
             harmless.add(form)
             yield from free
         elif suspect := (yield from _within_reach(plan, region, seconds, free)):
@@ -43,9 +43,11 @@ def by_probing(plan: Plan, regions: Sequence[Region]) -> Trying[Decisions]:
     return decisions
 
 
-def _is_alarming(trial: Trial) -> bool:
-    loss = trial.outcome.accuracy_loss if trial.case.generic else None
-    return bool(trial.outcome.finding) or (loss or 1) >= tuning.LARGE_ACCURACY_LOSS
+def _are_alarming(plan: Plan, trials: Sequence[Trial]) -> bool:
+    """A fault, or a loss of accuracy that nobody has accepted."""
+    losses = (trial.outcome.accuracy_loss or 1 for trial in trials if trial.case.generic)
+    is_lossy = plan.task.rules.max_error is None and max(losses, default=1) >= tuning.LARGE_ACCURACY_LOSS
+    return is_lossy or any(trial.outcome.finding for trial in trials)
 
 
 def _within_reach(plan: Plan, region: Region, seconds: float, free: list[Trial]) -> Trying[Suspect | None]:
@@ -56,7 +58,7 @@ def _within_reach(plan: Plan, region: Region, seconds: float, free: list[Trial])
     else:
         return None
     likely = likely_domains(plan, region)
-    for trial in _probed(plan, region, seconds, likely) if any(map(_is_alarming, free)) else free:
+    for trial in _probed(plan, region, seconds, likely) if _are_alarming(plan, free) else free:
         yield trial
         if trial.outcome.finding and _may_occur(plan, trial.case.sizes):
             return Suspect(region, trial)

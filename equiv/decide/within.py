@@ -54,13 +54,13 @@ def _on_the_holder(
     cases: Iterable[Case] = [replace(sample.case, feeds={**real, **fitting}, label=label, generic=False, own=False)]
     if is_guarded := holder.op == "If" and not _is_free(bodies.old.step):
         cases = _into_the_branch(plan, region, bodies.old, *cases)
-    entries = set()
+    entries, read = set(), cone(bodies.old.step.reads[1:], region.pair.leaves.__contains__)[1]
     for trial in filter(None, (plan.task.alone(region.pair, case) for case in cases)):
         yield trial
         if trial.outcome.finding:
             return Suspect(region, trial, region.stands_alone)
         if (holder, bodies.new.graph.digest) in trial.outcome.executed:
-            entries.add(tuple(array.tobytes() for term, array in trial.case.feeds.items() if term in bodies.names))
+            entries.add(tuple(trial.case.feeds[term].tobytes() for term in read))
     inner = verdict.location.node if verdict.location else None
     place = Location(holder.name, holder.op, holder.output.name, inner=inner, difference=verdict.difference)
     if is_guarded:

@@ -9,20 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npulab.equiv.layers.masks import masked_in_both
-from npulab.equiv.numeric.accuracy import distance
 from npulab.ir import Array, DType
 from npulab.ir.core import dtypes
-
-
-def output_error(result: Array, exact: Array) -> float:
-    """`distance`, with what the checker judges apart from it: numbers that one side lacks, and an `exact` of zeros."""
-    if result.shape == exact.shape and exact.dtype in dtypes.FLOATS:
-        a, b = flat(result), flat(exact)
-        if not (are_same(a, b) | (np.isfinite(a) & np.isfinite(b))).all():
-            return math.inf
-        if not (finite := b[np.isfinite(b)]).any():
-            return float((a[np.isfinite(b)] != finite).any())
-    return distance(result, exact)
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,18 @@ def distance(result: Array, exact: Array) -> float:
     return max(relative(slice(None)), relative(~masked) if masked.any() else 0.0)
 
 
+def output_error(result: Array, exact: Array) -> float:
+    """`distance`, but infinite where one side alone has a number, and 1 where zeros became something else."""
+    if result.shape == exact.shape and exact.dtype in dtypes.FLOATS:
+        a, b = result.astype(np.float64), exact.astype(np.float64)
+        finite = np.isfinite(a) & np.isfinite(b)
+        if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+            return math.inf
+        if not b[finite].any():
+            return float(a[finite].any())
+    return distance(result, exact)
+
+
 def half_the_digits(dtype: DType) -> float:
     """The error at which a result has lost them. Integers have no digits to spare, so a large share must be wrong."""
     return math.sqrt(float(dtypes.info(dtype).eps)) if dtype in dtypes.FLOATS else tuning.RUINED
@@ -43,7 +55,7 @@ def half_the_digits(dtype: DType) -> float:
 
 def excess_over(max_error: float, before: Array, after: Array) -> str | None:
     """Says so where the results are further apart than the user allows."""
-    if before.shape != after.shape or (error := distance(after, before)) <= max_error:
+    if before.shape != after.shape or not max_error < (error := output_error(after, before)) < math.inf:
         return None
     return f"the second graph is less accurate than the {max_error:g} allowed: {_measure(before)} is {error:.1e}"
 

@@ -10,7 +10,7 @@ from typing import final
 import numpy as np
 
 from npulab.equiv import tuning
-from npulab.equiv.numeric.accuracy import distance, excess_over, ruin_of
+from npulab.equiv.numeric.accuracy import excess_over, output_error, ruin_of
 from npulab.equiv.numeric.band import CLEAR, PLAIN, VISIBLE, Results, against_band, is_close, relative_error
 from npulab.equiv.numeric.control import TooManyRoundsError
 from npulab.equiv.numeric.pair import Pair
@@ -150,9 +150,7 @@ class _Trial:
             self._compare_integers(output, a, b)
 
     def _is_within_stated_error(self, a: Array, b: Array) -> bool:
-        if not (self.rules.quantizes and self.rules.max_error) or not 0 < relative_error(a, b) < math.inf:
-            return False
-        return 0 < distance(b, a) <= self.rules.max_error
+        return self.rules.quantizes and 0 < output_error(b, a) <= (self.rules.max_error or 0)
 
     def _noise_moves_the_shape(self, output: int, a: Array, b: Array) -> bool:
         """A flip before NonZero changes how many elements come out."""

@@ -22,6 +22,8 @@ from npulab.ir.core import dtypes
 Executed: TypeAlias = tuple[Node, bytes | None]
 # Gives a step's results where it has run on the very same operands before.
 Recall: TypeAlias = Callable[[Operation, list[Array | None]], Sequence[Array] | None]
+# So many elements stay in the processor's cache through a dozen passes.
+_CACHED = 2**13
 
 
 class Traced:
@@ -68,6 +70,8 @@ class Perturbed:
         self.within = within
 
     def __call__(self, step: Operation, operands: list[Array | None]) -> Sequence[Array]:
+        if step.node.op == "Gather" and step.reads[0] in self.constants and step.reads[0].value.type.size > _CACHED:
+            return [self._nudge(rows) for rows in declared(step, operands)]  # spares a whole embedding table
         arrays = [None if array is None else self._operand(term, array) for term, array in zip(step.operands, operands)]
         if step not in self.rounded_steps:
             return wide(step, arrays)
@@ -100,16 +104,18 @@ class Perturbed:
         return array if term and term.data is not None else self._coarse(array, tuning.FLOAT64_BITS)
 
     def _nudge(self, constant: Array) -> Array:
-        limits, exact = dtypes.info(constant.dtype), constant.astype(np.float64)
+        limits, numbers = dtypes.info(constant.dtype), constant.reshape(-1)
         # Numbers a power of two apart were rounded alike, so they move alike, and their ratio stays exact.
-        rng = np.random.default_rng([self.number // 2, zlib.crc32(np.frexp(exact.flat[:16])[0].tobytes())])
-        signs = (rng.integers(0, 2, constant.shape, np.int8) ^ (self.number % 2)) * 2 - 1
-        spacing = np.maximum(np.abs(exact) * float(limits.eps), float(limits.smallest_subnormal))
-        moved = np.asarray(exact + signs * tuning.NUDGE * spacing)
+        seed = zlib.crc32(np.frexp(numbers[:16].astype(np.float64))[0].tobytes())
+        bits = np.random.default_rng([self.number // 2, seed]).integers(0, 2, numbers.size, np.int8)
         # It stays short, so that its products with small integers stay exact.
-        spare = np.uint64(2 ** max(48 - limits.nmant, 0) - 1)
-        short = np.asarray(moved.view(np.uint64) & ~spare).view(np.float64)
-        return np.where(np.isfinite(exact) & (exact != 0), short, exact)
+        spare, nudged = np.uint64(2 ** max(48 - limits.nmant, 0) - 1), np.empty(numbers.size)
+        for part in (slice(start, start + _CACHED) for start in range(0, numbers.size, _CACHED)):
+            exact, signs = numbers[part].astype(np.float64), (bits[part] ^ (self.number % 2)) * 2 - 1
+            spacing = np.maximum(np.abs(exact) * float(limits.eps), float(limits.smallest_subnormal))
+            short = ((exact + signs * tuning.NUDGE * spacing).view(np.uint64) & ~spare).view(np.float64)
+            nudged[part] = np.where(np.isfinite(exact) & (exact != 0), short, exact)
+        return nudged.reshape(constant.shape)
 
     def _coarse(self, array: Array, bits: int) -> Array:
         """Round towards or away from zero. Short numbers stay exact, and equal ones equal, so ties survive."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from npulab.equiv.checker import ordinary_inputs
 from npulab.equiv.inputs.settings import Settings
-from npulab.equiv.layers.measures import output_error
+from npulab.equiv.numeric.accuracy import output_error
 from npulab.interp import run_steps
 from npulab.interp.backend.feeds import read_feeds
 from npulab.interp.step.nodes import require_runnable

@@ -67,6 +67,7 @@ CORRECT = {
     "factors merged in a loop": (MODE, looping("k", "a = Mul(s, $0.3) b = Mul(a, $0.7) t = Tanh(b)"), looping("k", "b = Mul(s, $0.21) t = Tanh(b)")),
     "a step taken out of a loop": (MODE, looping("k", "e = Sigmoid(x) t = Mul(s, e)"), "e = Sigmoid(x) " + looping("k", "t = Mul(s, e)")),
     "a branch made a choice": (MODE, branching("c = Greater(k, $3)", "p = Sin(x)"), "c = Greater(k, $3) p = Sin(x) q = Abs(x) y = Where(c, p, q)"),
+    "a shape folded into a branch": (MODE, *(branching(f"n = {size} m = ReduceMax<keepdims=0>(x) c = Greater(m, $0.5)", "f = Cast<to=1>(n) p = Exp(f)", "q = Cast<to=1>(n)").replace("y = If", "z = If") + " y = Mul(x, z)" for size in ("Shape(x)", "Identity($[4])"))),
     "what the condition implies": (MODE, *(branching("m = ReduceMin<keepdims=0>(x) c = Greater(m, $0.0)", f"p = {op}(x)") for op in ("Abs", "Identity"))),
 }  # fmt: skip
 

@@ -12,9 +12,10 @@ from npulab.equiv.layers import tuning
 from npulab.equiv.layers.graphs.flattening import Flattened
 from npulab.equiv.layers.graphs.reference import Handed, Match, Reference
 from npulab.equiv.layers.masks import mask_carriers
-from npulab.equiv.layers.measures import Distance, Fit, Grid, output_error
+from npulab.equiv.layers.measures import Distance, Fit, Grid
 from npulab.equiv.layers.recompute import Operands, Plan, Recomputation
 from npulab.equiv.layers.rows import Layer
+from npulab.equiv.numeric.accuracy import output_error
 from npulab.equiv.tuning import GROSS
 from npulab.interp import run_node
 from npulab.ir import Array, Node, dims

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import npulab
-from npulab.equiv.layers.measures import output_error
+from npulab.equiv.numeric.accuracy import output_error
 
 rng = np.random.default_rng(0)
 SCORES, NOISE = rng.standard_normal((2, 8, 32))
