@@ -16,6 +16,7 @@ from npulab.equiv.numeric.terms import Operation, Term, declared
 from npulab.interp.step.nodes import read_constant, widen
 from npulab.ir import Array, Node, Trait, Value, has_trait
 from npulab.ir.analysis.inference import map_values
+from npulab.ir.analysis.unspecified import why_unspecified
 from npulab.ir.core import dtypes
 
 # A node that gave elements; or a node and the digest of a graph within it that ran.
@@ -170,21 +171,14 @@ class Watched:
         self.overflows: list[Operation] = []
         # A float that its integer type cannot hold has no defined result.
         self.undefined_casts: list[Operation] = []
-        # Nor do runtimes agree on where NaN stands in an order, or on its quantized value.
-        self.rounded_nans: list[Operation] = []
 
     def __call__(self, step: Operation, operands: list[Array | None]) -> Sequence[Array]:
         results = declared(step, operands)
         arrays = [array for array in operands if array is not None]
         if not all(map(_is_finite, results)) and all(map(_is_finite, arrays)):
             self.overflows.append(step)
-        is_test = all(array.dtype == dtypes.BOOL for array in results)
-        if step.is_discontinuous and not is_test and any(np.isnan(array).any() for array in arrays):
-            self.rounded_nans.append(step)
-        if step.node.op == "Cast" and arrays[0].dtype in dtypes.FLOATS and results[0].dtype in dtypes.INTEGERS:
-            limits, whole = dtypes.info(results[0].dtype), np.trunc(arrays[0].astype(np.float64))
-            if not ((whole >= limits.min) & (whole < limits.max + 1)).all():
-                self.undefined_casts.append(step)
+        if step.node.op == "Cast" and why_unspecified(step.node, operands):
+            self.undefined_casts.append(step)
         return results
 
 
