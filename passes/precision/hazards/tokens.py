@@ -66,6 +66,13 @@ def _hands_on(node: Node, read: list[Value | None], sources: _Sources) -> _Looku
     return ()
 
 
+@_RULES.of("Add", "Sub", "Clip", "Min", "Max")
+def _shifts_or_bounds(node: Node, read: list[Value | None], sources: _Sources) -> _Lookups:
+    """Ids are still ids after an offset or a guard."""
+    is_ids = read[0] and not read[0].is_constant and read[0].dtype in INTEGERS
+    return _hands_on(node, read, sources) if is_ids else ()
+
+
 @_RULES.of(Trait.DECOMPOSED, Trait.CONTROL)
 def _holds(node: Node, read: list[Value | None], sources: _Sources) -> _Lookups:
     handed = read if node.decomposition else read[len(read) - capture_count(node) :]
