@@ -32,6 +32,10 @@ class Case:
     def is_empty(self) -> bool:
         return 0 in self.sizes.values()
 
+    @property
+    def is_ordinary(self) -> bool:
+        return self.label == ORDINARY.label
+
     def __str__(self) -> str:
         return f"{self.label}, with {spell_sizes(self.sizes)}" if self.sizes else self.label
 

@@ -8,7 +8,6 @@ from functools import partial
 from npulab.equiv import tuning
 from npulab.equiv.inputs.feeding import Case
 from npulab.equiv.inputs.pool import InputPool
-from npulab.equiv.inputs.probes import ORDINARY
 from npulab.equiv.inputs.samples import Sample, ValueCache
 from npulab.equiv.inputs.settings import Inputs, Ranges, Settings
 from npulab.equiv.inputs.work import Work
@@ -86,7 +85,7 @@ class Task:
             try:
                 case = replace(sample.case, feeds=sample.values(pair.leaves))
                 recall = partial(sample.cache.results, sample.number)
-                is_everyday, is_usual = sample in self.pool.everyday, case.own or case.label == ORDINARY.label
+                is_everyday, is_usual = sample in self.pool.everyday, case.own or case.is_ordinary
                 provenance = Provenance(case.special, case.own, is_everyday, recall, is_usual, self.pool.is_bounded)
                 trial = self._judged(pair, case, screened, provenance)
             except RejectedError:

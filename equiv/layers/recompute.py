@@ -28,6 +28,21 @@ def wide_step(node: Node, operands: Operands) -> Sequence[Array]:
     return run_node(node, operands, True)
 
 
+class LazyArrays(Mapping[str, Array]):
+    """Arrays that are read when asked for. `shapes` says which there are, so that asking that reads none."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.shapes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+
 class Plan:
     """The values that will be asked for, in running order, and for how long each other value is worth keeping."""
 

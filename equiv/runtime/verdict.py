@@ -8,7 +8,6 @@ from dataclasses import replace
 from npulab.equiv import tuning
 from npulab.equiv.decide.coverage import coverage_of, gaps
 from npulab.equiv.decide.plan import Plan
-from npulab.equiv.inputs.probes import ORDINARY
 from npulab.equiv.inputs.samples import Sample
 from npulab.equiv.inputs.sizes import spell_sizes
 from npulab.equiv.inputs.task import Task
@@ -37,7 +36,7 @@ def without_a_difference(plan: Plan, trials: Sequence[RuntimeTrial]) -> Verdict:
 def is_lost_in_noise(task: Task, trials: Sequence[RuntimeTrial]) -> bool:
     """Whether the last trial, on ordinary values, leaves the verdict inconclusive at best."""
     last = trials[-1]
-    is_gross = last.case.label == ORDINARY.label and last.outcome.error > tuning.GROSS
+    is_gross = last.case.is_ordinary and last.outcome.error > tuning.GROSS
     return is_gross and any(_never_compared(output, trials, task.pool.everyday) for output in last.drowned)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from npulab.equiv.layers.dumps.names import RAW_INPUT
+from npulab.equiv.layers.measures import flat
 from npulab.equiv.layers.noise.observed import Observed, shape_of, symbol_sizes
 from npulab.equiv.layers.noise.precision import unit_of
 from npulab.ir import Array, Graph, TensorType, Value, dims
@@ -86,7 +87,7 @@ def is_reshaped(array: Array, shape: tuple[int, ...]) -> bool:
 def _require_the_same(name: str, given: Array, dumped: Array) -> None:
     """The dump may have the input rounded, or in a device's layout, but not that of another run."""
     if is_reshaped(dumped, given.shape) and (given.dtype in dtypes.REALS) == (dumped.dtype in dtypes.REALS):
-        ours, theirs = (each.astype(np.float64).ravel() for each in (given, dumped))
+        ours, theirs = flat(given), flat(dumped)
         rounding = 2 * unit_of(dtypes.BFLOAT16) if given.dtype in dtypes.REALS else 0
         if (np.abs(ours - theirs) > rounding * np.abs(ours).max(initial=0))[np.isfinite(theirs)].any():
             raise InputError(f"the input {name!r} that was given is not the one in the dump; leave out one of them")

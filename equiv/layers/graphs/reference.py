@@ -10,12 +10,12 @@ import numpy as np
 from npulab.equiv.layers import tuning
 from npulab.equiv.layers.graphs.flattening import Flattened
 from npulab.equiv.layers.masks import mask_carriers
-from npulab.equiv.layers.recompute import stream
+from npulab.equiv.layers.recompute import LazyArrays, stream
 from npulab.ir import Array, DType
 from npulab.ir.core import dtypes
 
 
-class Reference(Mapping[str, Array]):
+class Reference(LazyArrays):
     """One run, in running order. `spill` is a file for the values that memory should not hold."""
 
     def __init__(self, flattened: Flattened, feeds: Mapping[str, Array], spill: IO[bytes]) -> None:
@@ -40,15 +40,6 @@ class Reference(Mapping[str, Array]):
         self._spill.seek(self._offsets[name])
         self._spill.readinto(array.reshape(-1).view(np.uint8).data)  # type: ignore[attr-defined]
         return array
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.shapes
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.shapes)
-
-    def __len__(self) -> int:
-        return len(self.shapes)
 
 
 class Match(NamedTuple):

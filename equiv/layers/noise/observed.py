@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 
 from npulab.equiv.layers.noise.precision import coarsest
+from npulab.equiv.layers.recompute import LazyArrays
 from npulab.ir import Array, DType, Graph, Value, dims
 from npulab.ir.core import dtypes
 
@@ -59,7 +60,7 @@ def shape_of(value: Value, sizes: Mapping[str, int]) -> Shape | None:
 
 
 @dataclass(frozen=True, eq=False)
-class AsOperands(Mapping[str, Array]):
+class AsOperands(LazyArrays):
     """The observed tensors that `shapes` lists, in those shapes."""
 
     graph: Graph
@@ -77,12 +78,3 @@ class AsOperands(Mapping[str, Array]):
             return array
         end = float(dtypes.info(observed.dtypes[name]).max)
         return np.nan_to_num(array.astype(np.float64), nan=0, posinf=end, neginf=-end)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.shapes
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.shapes)
-
-    def __len__(self) -> int:
-        return len(self.shapes)

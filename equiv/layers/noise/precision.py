@@ -8,6 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 from npulab.equiv.layers import tuning
+from npulab.equiv.layers.masks import masks_begin
 from npulab.ir import Array, DType, Graph, Node, Trait, has_trait
 from npulab.ir.core import dtypes
 from npulab.ir.core.rule_table import RuleTable
@@ -57,7 +58,7 @@ def is_plain(array: Array, dtype: DType) -> bool:
 
     def is_so(part: Array) -> bool:
         numbers = part.astype(np.float64).ravel()
-        numbers = numbers[np.isfinite(numbers) & (numbers > float(dtypes.info(dtype).min) / 2)]
+        numbers = numbers[np.isfinite(numbers) & (numbers > masks_begin(dtype))]
         is_short = np.ldexp(np.frexp(numbers)[0], tuning.SHORT_BITS) % 1 == 0
         return bool((is_short | ((numbers % 1 == 0) & (np.abs(numbers) * unit_of(dtype) < 0.25))).all())
 
