@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,7 +17,7 @@ from npulab.equiv.layers.noise.narrowing import Narrowing
 from npulab.equiv.layers.noise.observed import Observed
 from npulab.equiv.layers.noise.simulation import Recomputed, Simulation
 from npulab.equiv.layers.noise.wrong import worst_element
-from npulab.equiv.numeric.accuracy import distance
+from npulab.equiv.numeric.accuracy import output_error
 from npulab.equiv.numeric.band import PLAIN, is_close, relative_error
 from npulab.equiv.numeric.deadline import require_time
 from npulab.equiv.numeric.judge import Finding, Outcome
@@ -98,7 +97,7 @@ class _Outputs:
             return _AGREES
         if rules.exact or name not in self.task.before.graph.producers:
             return _Result(worst_element("inexact" if rules.exact else "value", name, ours, theirs, places))
-        if rules.max_error and relative_error(ours, theirs) < math.inf and distance(theirs, ours) <= rules.max_error:
+        if rules.max_error and output_error(theirs, ours) <= rules.max_error:
             return _AGREES
         if self._is_screened and is_close(ours, theirs):
             return _AGREES

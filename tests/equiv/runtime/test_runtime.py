@@ -137,6 +137,11 @@ def test_a_comparison_of_an_input_cannot_flip():
         assert npulab.check(model, lambda f, c=compare: f["x"] * c(abs(f["x"]), np.float32(0.3))).status == status
 
 
+def test_a_stated_error_does_not_accept_anything_in_the_place_of_zeros():
+    zeros = graph(F, "y = Sub(x, x)")
+    assert npulab.check(zeros, lambda f: np.ones_like(f["x"]), max_error=0.01).status == "different"
+
+
 def test_a_lower_bound_is_no_mask():
     assert not npulab.check(graph(F, "y = Clip(x, $-3.4e38, $6.0)"), lambda f: np.clip(f["x"], -1024, 6))
 
