@@ -38,9 +38,14 @@ def by_bodies(compare: Callable[[Task], Verdict], plan: Plan, regions: Sequence[
             for bodies, sample, verdict in filter(None, checked[old, new]):
                 if verdict.difference and not is_settled(known := decisions.get(region)):
                     found = yield from _on_the_holder(plan, region, bodies, sample, verdict)
-                    if isinstance(found, Suspect) or not (isinstance(known, Doubtful) and known.stands):
+                    if not isinstance(known, Suspect | Doubtful) or _weight(found) > _weight(known):
                         decisions[region] = found
     return decisions
+
+
+def _weight(decision: Suspect | Doubtful) -> tuple[bool, bool]:
+    """What decides the verdict counts before a mere lead, and values to lift before a doubt."""
+    return decision.stands, isinstance(decision, Suspect)
 
 
 def _on_the_holder(
