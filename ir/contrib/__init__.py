@@ -1,7 +1,7 @@
-"""onnxruntime's own ops, each defined by a body as a user's op is. Importing this package registers every file in it.
+"""Fused ops, each defined by a body as a user's op is. Importing this package registers every file in it.
 
-Operands, attributes and defaults are those of onnxruntime's schemas. Where those leave a matter open, its CPU kernels
-settle it.
+Most are onnxruntime's own. Their operands, attributes and defaults are those of its schemas, and where those leave a
+matter open, its CPU kernels settle it.
 """
 
 import importlib
