@@ -1,6 +1,7 @@
 """The graph IR. It needs NumPy alone. Importing this package registers the ops of every level."""
 
 import npulab.ir.contrib
+import npulab.ir.functions
 import npulab.ir.loop_nest
 import npulab.ir.ops
 import npulab.ir.tile_program  # noqa: F401

@@ -1,4 +1,4 @@
-"""onnxruntime's own ops, which the IR defines by bodies. In a file each is a plain node, so that its kernel runs."""
+"""The ops of onnxruntime and ONNX that the IR defines by bodies. In a file each is a plain node, so its kernel runs."""
 
 from __future__ import annotations
 
@@ -9,9 +9,12 @@ from typing import Any
 from onnx import AttributeProto, NodeProto, helper
 
 from npulab.frontends.onnx.opsets.draft import Draft
+from npulab.frontends.onnx.opsets.functions import OWN_ATTRIBUTES, implied_attributes, off_default
+from npulab.frontends.onnx.opsets.schemas import schema_of
 from npulab.ir import OPS, Node
 from npulab.ir.build.builder import completed_attributes
-from npulab.ir.contrib.defining import RESULTS, ContribDecomposer
+from npulab.ir.contrib.defining import ContribDecomposer
+from npulab.ir.core.definition import RESULTS
 from npulab.ir.core.graph import DECOMPOSITION
 from npulab.ir.core.marks import CONTRIB, ONNX
 from npulab.support.errors import ShapeError, UnsupportedError
@@ -37,10 +40,15 @@ def is_contrib(node: Node) -> bool:
     return node.decomposition is not None and CONTRIB in node.decomposition.marks
 
 
+def is_standard(op: str) -> bool:
+    return defines(op) and OPS[op].standard
+
+
 def read_node(op: str, draft: Draft, given: Mapping[str, Any], attributes: Mapping[str, AttributeProto]) -> Node:
     """Raises UnsupportedError for a form that the op's body leaves out, and has then added nothing."""
-    known = OPS[op].attributes.keys() - {RESULTS}
-    attrs = {name: item for name, item in given.items() if name in known}
+    known = OPS[op].attributes.keys() - OWN_ATTRIBUTES
+    attrs: dict[str, Any] = {name: item for name, item in given.items() if name in known}
+    attrs |= implied_attributes(op, draft.inputs, draft.opset)
     places = tuple(index for index, wish in enumerate(draft.outputs) if wish)
     lacking = [f"the attribute {name}" for name in given.keys() - known if draft.op not in IGNORE_OTHER_ATTRIBUTES]
     if not OPS[op].variadic and any(draft.inputs[len(OPS[op].operands) :]):
@@ -64,7 +72,7 @@ def read_node(op: str, draft: Draft, given: Mapping[str, Any], attributes: Mappi
     return draft.emitter.add(op, inputs, attrs, name=draft.name, outputs=list(filter(None, draft.outputs)))
 
 
-def written_node(node: Node, inputs: Sequence[str], outputs: Sequence[str]) -> NodeProto:
+def written_node(node: Node, inputs: Sequence[str], outputs: Sequence[str], *, opset: int) -> NodeProto:
     """It has the attributes that its source stated, and any other that is not at its default."""
     assert node.decomposition is not None
     note, record = node.decomposition.marks.get(ONNX, {}), OPS[node.op]
@@ -74,8 +82,11 @@ def written_node(node: Node, inputs: Sequence[str], outputs: Sequence[str]) -> N
     # Some kernels need a last input that is absent to be listed all the same.
     proto.input.extend([""] * (note.get("inputs", 0) - len(inputs)))
     proto.output.extend(places.get(index, "") for index in range(max(places) + 1))
+    written = {*off_default(node), *note.get("stated", ())}
+    if record.standard and (schema := schema_of(op_type, opset)):  # which may be older than the source's
+        written &= schema.kinds.keys()
     for name, attribute in record.attributes.items():
-        if name != RESULTS and (name in note.get("stated", ()) or node.attrs[name] != attribute.default):
+        if name in written:
             proto.attribute.append(helper.make_attribute(name, node.attrs[name], attr_type=_KINDS[attribute.kind]))
     proto.attribute.extend(map(AttributeProto.FromString, note.get("ignored", ())))
     return proto

@@ -24,7 +24,8 @@ def is_primitive(op: str) -> bool:
 
 def op_name(node: NodeProto) -> str:
     """An old op, or a runtime's own, may have the name of one of the IR's, and must not be taken for that."""
-    domain = domain_of(node) or ("ai.onnx" if is_primitive(node.op_type) else "")
+    is_taken = is_primitive(node.op_type) or (node.op_type in OPS and OPS[node.op_type].standard)
+    domain = domain_of(node) or ("ai.onnx" if is_taken else "")
     return ".".join(filter(None, (domain, node.op_type)))
 
 

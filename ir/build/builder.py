@@ -13,7 +13,7 @@ import numpy as np
 from npulab.ir.analysis.inference import infer, map_values
 from npulab.ir.analysis.verifier import verify as verify_graph
 from npulab.ir.core import dtypes
-from npulab.ir.core.definition import OPS, OpDef, Trait, find_definition
+from npulab.ir.core.definition import OPS, RESULTS, OpDef, Trait, find_definition
 from npulab.ir.core.graph import DECOMPOSITION, NOTHING, Graph, Node, Origin, Value
 from npulab.ir.core.limits import check_node_count
 from npulab.ir.core.types import TensorType
@@ -87,6 +87,8 @@ class Emitter:
         operands = [self._operand(definition, index, inputs) for index in range(len(inputs))]
         while operands and operands[-1] is None:
             operands.pop()
+        if definition.standard and RESULTS in definition.attributes and RESULTS not in attrs and outputs:
+            attrs = {**attrs, RESULTS: range(outputs if isinstance(outputs, int) else len(outputs))}
         try:
             typed = completed_attributes(definition, operands, attrs)
         except ShapeError as error:

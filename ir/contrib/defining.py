@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from npulab.ir.analysis.order import without_dead_nodes
 from npulab.ir.build.defining import Decomposer
-from npulab.ir.core.definition import Ints, Trait, from_signature, register
+from npulab.ir.core.definition import Ints, OpDef, Trait, from_signature, register
 from npulab.ir.core.graph import Graph, Value
 from npulab.ir.core.marks import CONTRIB
 from npulab.ir.ops.control import decomposed
@@ -18,23 +18,23 @@ from npulab.support.errors import UnsupportedError
 
 Build = TypeVar("Build", bound=Callable[..., Any])
 
-# The attribute that lists which of an op's optional results a node gives. It is ours: ONNX leaves the others unnamed.
-RESULTS = "results"
-
 
 def contrib(name: str, domain: str = "com.microsoft") -> Callable[[Build], Build]:
     """Define an op by its body. An operand that is annotated `Value | None` may be absent, wherever it stands."""
 
     def decorate(build: Build) -> Build:
-        op, parameters = f"{domain}.{name}".lstrip("."), list(inspect.signature(build).parameters.values())[1:]
-        record = from_signature(op, decomposed, parameters)
-        needed = tuple(each.annotation == "Value" for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
-        decomposer = ContribDecomposer(op, record.operands, build, needed)
-        required = (*needed, False).index(False)
-        register(replace(record, required=required, traits=Trait.DECOMPOSED, decomposition=decomposer))
+        register(record_of(f"{domain}.{name}".lstrip("."), build, ContribDecomposer))
         return build
 
     return decorate
+
+
+def record_of(op: str, build: Callable[..., Any], kind: type[ContribDecomposer]) -> OpDef:
+    parameters = list(inspect.signature(build).parameters.values())[1:]
+    record = from_signature(op, decomposed, parameters)
+    needed = tuple(each.annotation == "Value" for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
+    decomposer, required = kind(op, record.operands, build, needed), (*needed, False).index(False)
+    return replace(record, required=required, traits=Trait.DECOMPOSED, decomposition=decomposer)
 
 
 @dataclass(frozen=True)

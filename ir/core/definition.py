@@ -7,13 +7,14 @@ import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Flag, auto
+from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from npulab.ir.core.dtypes import as_dtype
 from npulab.ir.core.graph import DECOMPOSITION, Attrs, Graph, Node, Value, freeze
-from npulab.ir.core.marks import LEFT_OUT
+from npulab.ir.core.marks import LEFT_OUT, STANDARD
 from npulab.ir.core.types import TensorType
 from npulab.support.errors import InputError, ShapeError
 
@@ -38,6 +39,7 @@ class Trait(Flag):
     MATMUL = auto()
     CONVOLUTION = auto()
     POOLING = auto()
+    ATTENTION = auto()  # has the operands and attributes of ONNX's Attention
     DISCONTINUOUS = auto()  # a tiny change of a float operand can flip the result
     CONTROL = auto()  # runs the graphs that it holds
     DECOMPOSED = auto()  # means what the graph of simpler ops in its attribute `decomposition` computes
@@ -134,6 +136,8 @@ class OpDef:
 OPS: dict[str, OpDef] = {}
 # The record of every node that carries a decomposition, whoever made that.
 ANY_DECOMPOSED = "npulab.Decomposed"
+# The attribute that lists which of an op's optional results a node gives. It is ours: ONNX leaves the others unnamed.
+RESULTS = "results"
 
 
 def define(
@@ -194,7 +198,15 @@ def find_definition(op: str, attrs: Mapping[str, Any]) -> OpDef | None:
     record = OPS.get(op)
     if record is not None and record.decomposition is None:
         return record
-    return OPS[ANY_DECOMPOSED] if DECOMPOSITION in attrs else None
+    if DECOMPOSITION not in attrs:
+        return None
+    is_own = record is not None and record.standard and STANDARD in getattr(attrs[DECOMPOSITION], "marks", ())
+    return _decomposed_with(record.traits) if record and is_own else OPS[ANY_DECOMPOSED]
+
+
+@cache
+def _decomposed_with(traits: Trait) -> OpDef:
+    return replace(OPS[ANY_DECOMPOSED], traits=traits)
 
 
 def definition_of(node: Node) -> OpDef | None:

@@ -22,4 +22,5 @@ ONNX = "onnx"  # what the source said about itself. An opaque node has an attrib
 DEFAULTS = "defaults"  # for each input that may be left out, the array that it then takes
 MADE_FOR = "made_for"  # on a decomposition: the attributes for which it was made
 CONTRIB = "contrib"  # on a decomposition: it is that of an op that onnxruntime has, so a file needs no function for it
+STANDARD = "standard"  # on a decomposition: it is the IR's own for one of ONNX's ops, whose traits the node then has
 WIRING_FAULTS = "wiring_faults"  # bad edges that no graph can express, kept for the verifier to report

@@ -24,6 +24,7 @@ class RuleTable(Generic[Rule]):
         def register(rule: Rule) -> Rule:
             self.by_op.update((key, rule) for key in keys if isinstance(key, str))
             self._by_trait += [(key, rule) for key in keys if isinstance(key, Trait)]
+            self._by_trait.sort(key=lambda entry: entry[0] == Trait.DECOMPOSED)  # a body is the last resort
             return rule
 
         return register

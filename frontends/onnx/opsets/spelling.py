@@ -11,6 +11,7 @@ import numpy as np
 
 from npulab.frontends.onnx.opsets.downgrade import TooOld, as_int64, downgrade
 from npulab.frontends.onnx.opsets.draft import Draft
+from npulab.frontends.onnx.opsets.functions import first_opset
 from npulab.frontends.onnx.opsets.schemas import NEWEST, Port, Schema, schema_of
 from npulab.ir import OPS, Emitter, Node, Value
 from npulab.ir.core import dtypes
@@ -32,6 +33,9 @@ def spell(node: Node, start: int, emitter: Emitter) -> tuple[int, list[Spelled]]
 
 
 def opset_and_length(node: Node, start: int) -> tuple[int, int] | None:
+    if node.decomposition:
+        opset = first_opset(node, start)
+        return (opset, 1) if opset else None
     try:
         opset, spelled = spell(node, start, Emitter())
     except TooOld:

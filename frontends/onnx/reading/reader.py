@@ -45,7 +45,7 @@ from npulab.support.text import printable
 _COUNTED_OUTPUTS = ("Split", *CONTROL_READERS)
 
 # ONNX's function ops that an NPU runs as one kernel. The others, such as its losses, are inlined.
-_ONE_KERNEL = ("Attention", "RotaryEmbedding", "SwiGLU")
+_ONE_KERNEL = ("RotaryEmbedding", "SwiGLU")
 
 
 def from_onnx(model: ModelProto, path: Path | None = None, weights: bool = True) -> Graph:
@@ -236,6 +236,9 @@ class Reader:
             attributes = {name: attribute for name, attribute in attributes.items() if name in schema.kinds}
         if schema:
             check_call(schema, draft, attributes)
+        if not domain_of(node) and contrib.is_standard(draft.op):
+            attrs = {name: self._attribute(attribute) for name, attribute in attributes.items()}
+            return foreign.at_their_places(contrib.read_node(draft.op, draft, attrs, attributes).outputs, draft.outputs)
         if is_native(node) and not needs_body(draft):
             if draft.op == "Constant" and len(attributes) == 1 and "value" in attributes:
                 return [scope.body.constant(self._read_weight(attributes["value"].t, self.path), name=draft.outputs[0])]

@@ -14,6 +14,7 @@ from npulab.frontends.onnx.contrib import is_contrib, written_node
 from npulab.frontends.onnx.foreign import domain_and_type, note_of, written_call
 from npulab.frontends.onnx.header import output_shapes, with_repeated_outputs, write_header
 from npulab.frontends.onnx.opsets.downgrade import TooOld
+from npulab.frontends.onnx.opsets.functions import first_opset
 from npulab.frontends.onnx.opsets.schemas import schema_of
 from npulab.frontends.onnx.opsets.spelling import Spelled, capture_count, spell, stored
 from npulab.frontends.onnx.tensors import packed_bytes, write_type
@@ -54,8 +55,8 @@ def outline(graph: Graph) -> tuple[ModelProto, list[Array]]:
     graph = with_repeated_outputs(name_outputs(graph, [value.name for value in graph.outputs]))
     opset, limit = opsets_of(graph)
     while True:
-        writer, model = _Writer(graph, opset, FunctionTable(graph, opset)), ModelProto()
-        writer.main_graph(inlined(graph, partial(_has_changed_by, opset)), model.graph)
+        writer, model = _Writer(graph, opset, limit, FunctionTable(graph, opset)), ModelProto()
+        writer.main_graph(inlined(graph, writer.lacks), model.graph)
         if writer.missing:
             raise UnsupportedError(writer.missing)
         if limit and writer.opset > limit:
@@ -86,10 +87,6 @@ def _has_changed_by(opset: int, node: Node) -> bool:
     return schema is not None and schema.since != note_of(node)["since"]
 
 
-def _needs_a_function(opset: int, node: Node) -> bool:
-    return _has_changed_by(opset, node) if is_contrib(node) else bool(domain_and_type(node)[0])
-
-
 def _ir_version(graph: Graph, model: ModelProto) -> int:
     """The source's with the source's opset, since that loaded. Otherwise the oldest that the opset goes with."""
     version, opset = graph.marks.get(ONNX, {}).get("versions", (0, 0))
@@ -99,8 +96,8 @@ def _ir_version(graph: Graph, model: ModelProto) -> int:
 class _Writer:
     """One attempt. It raises its opset when a node needs that, and then what it wrote before is void."""
 
-    def __init__(self, graph: Graph, opset: int, functions: FunctionTable) -> None:
-        self.opset, self.functions = opset, functions
+    def __init__(self, graph: Graph, opset: int, limit: int | None, functions: FunctionTable) -> None:
+        self.opset, self.limit, self.functions = opset, limit, functions
         self.imports: dict[str, int] = {}
         self.newest: Node | None = None  # the node that asked for that opset
         self.missing: set[str] = set()
@@ -108,6 +105,14 @@ class _Writer:
         # ONNX's subgraphs see the names around them, so every name in the model is unique.
         self.names = Names(graph.values)
         self._weight_names: dict[int, str] = {}
+
+    def lacks(self, node: Node) -> bool:
+        """Whether no opset that is allowed has the node's op, so that its body must stand for it."""
+        needed = first_opset(node, self.opset)
+        return needed is None or needed > (self.limit or needed) or _has_changed_by(self.opset, node)
+
+    def _needs_a_function(self, node: Node) -> bool:
+        return self.lacks(node) if is_contrib(node) else bool(domain_and_type(node)[0])
 
     def main_graph(self, graph: Graph, proto: GraphProto) -> None:
         names = {name: name for name, value in graph.values.items() if value.data is None}
@@ -160,7 +165,8 @@ class _Writer:
             [self._name(value, place) if value else "" for value in ports] for ports in (node.inputs, node.outputs)
         )
         if is_contrib(node):
-            place.proto.node.append(call := written_node(node, *names))
+            self._require_opset(first_opset(node, self.opset) or self.opset, node)
+            place.proto.node.append(call := written_node(node, *names, opset=self.opset))
             self.imports.setdefault(call.domain, 1)
             return
         call, note = written_call(node, *names), note_of(node)
@@ -180,10 +186,10 @@ class _Writer:
     def _function(self, node: Node, call: NodeProto) -> FunctionProto:
         assert node.decomposition is not None
         # Within a function onnxruntime ignores a call's overload, and runs another body. So none is left to call.
-        body = inlined(replace(node.decomposition, marks={}), partial(_needs_a_function, self.opset))
+        body = inlined(replace(node.decomposition, marks={}), self._needs_a_function)
         fresh = Names(body.values).fresh
         body = name_outputs(body, [fresh("result") for _ in node.outputs])
-        inner, proto = _Writer(body, self.opset, self.functions), GraphProto()
+        inner, proto = _Writer(body, self.opset, self.limit, self.functions), GraphProto()
         inner.main_graph(body, proto)
         self._require_opset(inner.opset, inner.newest)
         self.missing |= inner.missing

@@ -37,7 +37,7 @@ def assert_same_in_onnxruntime(saved, source):
 
 def test_operands_attributes_and_defaults_are_those_of_onnxruntimes_schemas():
     schemas = {(each.domain, each.name): each for each in get_all_operator_schema() if each.since_version == 1}
-    for op in filter(contrib.defines, OPS):
+    for op in (op for op in OPS if contrib.defines(op) and not contrib.is_standard(op)):
         domain, _, name = op.removeprefix("ai.onnx").rpartition(".")
         schema, record = schemas[domain, name], OPS[op]
         needed = tuple(each.option.name == "Single" for each in schema.inputs if each.option.name != "Variadic")

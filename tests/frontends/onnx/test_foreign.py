@@ -20,7 +20,7 @@ Leaky <slope> (v) => (w) { w = LeakyRelu<alpha: float = @slope>(v) }"""
 @pytest.fixture(autouse=True)
 def without_onnxruntimes_ops(monkeypatch):
     """So that there are ops which nobody has defined here, and which onnxruntime still runs."""
-    for op in list(filter(contrib.defines, OPS)):
+    for op in [op for op in OPS if contrib.defines(op) and not contrib.is_standard(op)]:
         monkeypatch.delitem(OPS, op)
 
 

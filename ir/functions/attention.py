@@ -1,0 +1,139 @@
+"""ONNX's Attention. Heads are (batch, head, token, feature)."""
+
+from __future__ import annotations
+
+import math
+from functools import partial, reduce
+
+import numpy as np
+
+from npulab.ir.build.builder import Emitter
+from npulab.ir.contrib.defining import picked
+from npulab.ir.contrib.heads import merge_heads, split_heads
+from npulab.ir.contrib.parts import cast, counting, fixed_size, listed, plus, size
+from npulab.ir.core import dtypes
+from npulab.ir.core.definition import Ints, Trait
+from npulab.ir.core.graph import Value
+from npulab.ir.functions.defining import standard
+from npulab.ir.ops.rules import common_dtype, require
+
+UNBOUNDED = -1
+
+
+@standard("Attention", Trait.ATTENTION)
+def attention(
+    b: Emitter,
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    nonpad_kv_seqlen: Value | None = None,
+    *,
+    is_causal: int = 0,
+    q_num_heads: int | None = None,
+    kv_num_heads: int | None = None,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int | None = None,
+    qk_matmul_output_mode: int = 0,
+    left_window_size: int = UNBOUNDED,
+    right_window_size: int = UNBOUNDED,
+    broadcasts_mask: int = 0,
+    results: Ints = (0,),
+) -> list[Value]:
+    """Gives the attended values, the present keys and values, and the scores. A query that sees no key gives zeros.
+
+    No query sees the keys for which a mask has no column. `broadcasts_mask` is ours, for the older rule of opset 23.
+    """
+    dtype = common_dtype(query, key, among=dtypes.REALS)
+    require(bool(past_key) == bool(past_value), "past_key and past_value go together")
+    require(not (past_key and nonpad_kv_seqlen), "nonpad_kv_seqlen does not go with a past")
+    require(0 <= qk_matmul_output_mode <= 3, f"there is no qk_matmul_output_mode {qk_matmul_output_mode}")
+    require(min(left_window_size, right_window_size) >= UNBOUNDED, "a window's size must be -1 or more")
+    precision = dtype if softmax_precision is None else dtypes.BY_CODE.get(softmax_precision, dtypes.BOOL)
+    require(precision in dtypes.REALS, f"softmax_precision {softmax_precision} is no float type")
+    ranks = {each.rank for each in (query, key, value)} - {None} or {3 if q_num_heads else 4}
+    require(ranks in ({3}, {4}), "queries, keys and values must all have rank 3, or all rank 4")
+    if ranks == {3}:
+        require(q_num_heads and kv_num_heads, "operands of rank 3 need q_num_heads and kv_num_heads")
+        query = split_heads(b, query, q_num_heads or 0)
+        key, value = (split_heads(b, each, kv_num_heads or 0) for each in (key, value))
+    if past_key:
+        key, value = b.op("Concat", past_key, key, axis=2), b.op("Concat", past_value, value, axis=2)
+
+    # Each side takes a root of the scale, so that 16 bits hold their product.
+    root = _root_of_scale(b, query, scale)
+    scaled_query = b.op("Mul", query, b.op("Neg", root) if (scale or 0) < 0 else root)
+    scaled_key = b.op("Transpose", _for_each_head(b, b.op("Mul", key, root), query), perm=(0, 1, 3, 2))
+    scores = capped = b.op("MatMul", scaled_query, scaled_key)
+    if softcap > 0:
+        capped = b.op("Mul", b.op("Tanh", b.op("Div", scores, softcap)), softcap)
+
+    reach = left_window_size, 0 if is_causal else right_window_size
+    if attn_mask:
+        require(attn_mask.rank is None or attn_mask.rank <= 4, f"a mask has at most 4 axes, unlike {attn_mask.type}")
+        attn_mask = attn_mask if attn_mask.dtype == dtypes.BOOL else cast(b, attn_mask, dtype)
+        attn_mask = attn_mask if broadcasts_mask else _padded(b, attn_mask, scores)
+    bias = _bias(b, scores, attn_mask, past_key, nonpad_kv_seqlen, reach)
+    biased = plus(b, capped, bias)
+    weights = cast(b, b.op("Softmax", cast(b, biased, precision)), dtype)
+    if bias and (attn_mask or nonpad_kv_seqlen or left_window_size != UNBOUNDED):  # else each query sees the first key
+        weights = b.op("Where", b.op("Equal", b.op("ReduceMax", bias, [-1]), -math.inf), 0.0, weights)
+    y = b.op("MatMul", weights, _for_each_head(b, cast(b, value, dtype), query))
+    shown = (scores, capped, biased, weights)[qk_matmul_output_mode]
+    return picked(results, merge_heads(b, y) if ranks == {3} else y, key, value, shown)
+
+
+def _root_of_scale(b: Emitter, query: Value, scale: float | None) -> Value:
+    if scale is not None:
+        return b.constant(math.sqrt(abs(scale)), query.dtype)
+    if features := fixed_size(query, 3):
+        return b.constant(features**-0.25, query.dtype)
+    return cast(b, b.op("Pow", cast(b, size(b, query, 3), dtypes.FLOAT64), -0.25), query.dtype)
+
+
+def _for_each_head(b: Emitter, shared: Value, query: Value) -> Value:
+    """Neighbouring heads of the queries share one of the keys or values."""
+    heads, groups = fixed_size(query, 1), fixed_size(shared, 1)
+    if heads and groups:
+        require(heads % groups == 0, f"{heads} heads cannot share {groups} heads of keys and values")
+        places = b.constant(np.arange(heads, dtype=np.int64) // (heads // groups))
+    else:
+        count = size(b, query, 1)
+        places = b.op("Div", b.op("Mul", counting(b, count), size(b, shared, 1)), count)
+    return shared if heads and heads == groups else b.add("Gather", [shared, places], {"axis": 1}).output
+
+
+def _bias(
+    b: Emitter, scores: Value, mask: Value | None, past: Value | None, lengths: Value | None, reach: tuple[int, int]
+) -> Value | None:
+    """What is added to the scores. `reach` is how far a query sees to its left and to its right."""
+    keys, queries = counting(b, size(b, scores, 3)), size(b, scores, 2)
+    places, seen, added = b.op("Unsqueeze", counting(b, queries), [1]), [], None
+    if lengths:
+        lengths = b.op("Unsqueeze", lengths, [1, 2, 3])
+        seen.append(b.op("Less", keys, lengths))
+    places = plus(b, places, past and size(b, past, 2), lengths and b.op("Sub", lengths, queries))
+    if reach[0] != UNBOUNDED:
+        seen.append(b.op("LessOrEqual", b.op("Sub", places, reach[0]), keys))
+    if reach[1] != UNBOUNDED:
+        seen.append(b.op("LessOrEqual", b.op("Sub", keys, reach[1]) if reach[1] else keys, places))
+    if mask and mask.dtype == dtypes.BOOL:
+        seen.append(mask)
+    else:
+        added = mask
+    if not seen:
+        return added
+    return b.add("Where", [reduce(partial(b.op, "And"), seen), added or b.constant(0, scores.dtype), -math.inf]).output
+
+
+def _padded(b: Emitter, mask: Value, scores: Value) -> Value:
+    if mask.rank == 0 or fixed_size(mask, -1) == (fixed_size(scores, 3) or -1):
+        return mask
+    lacking = b.op(
+        "Max", b.op("Sub", size(b, scores, 3), size(b, mask, -1)), 0
+    )  # Pad would crop a mask that is too long
+    unseen = b.constant(False if mask.dtype == dtypes.BOOL else -math.inf, mask.dtype)
+    return b.add("Pad", [mask, listed(b, 0, lacking), unseen, [-1]]).output
