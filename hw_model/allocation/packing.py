@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
 
@@ -75,16 +77,55 @@ def _lowest_first(order: Array, start: Array, end: Array, size: Array) -> Array:
 
 
 def _first_fit(order: Array, start: Array, end: Array, size: Array) -> Array:
-    start, end, size = start[order], end[order], size[order]
-    low = np.zeros_like(size)
-    for block in range(1, len(order)):
-        beside = np.flatnonzero((start[:block] < end[block]) & (end[:block] > start[block]))
-        offset, needed = 0, int(size[block])
-        for other, length in sorted(zip(low[beside].tolist(), size[beside].tolist())):
-            if other - offset >= needed:
-                break
-            offset = max(offset, other + length)
-        low[block] = offset
-    offsets = np.empty_like(low)
-    offsets[order] = low
+    """Each block takes the lowest gap among those placed before it that live with it.
+
+    Those either are live at its start or start during its life. A segment tree over time holds the addresses of both
+    kinds, merged, so that a block meets a few ranges and not every neighbour.
+    """
+    times, moments = np.unique(np.concatenate([start, end]), return_inverse=True)
+    leaves = (moments + (1 << len(times).bit_length())).reshape(2, -1)
+    live_throughout: dict[int, list[int]] = defaultdict(list)
+    starting_within: dict[int, list[int]] = defaultdict(list)
+    offsets = np.zeros_like(size)
+    for block, first, last, needed in zip(order.tolist(), *leaves[:, order].tolist(), size[order].tolist()):
+        if not needed:
+            continue
+        life, above = list(_covering(first, last)), [first >> level for level in range(first.bit_length())]
+        taken = [*map(live_throughout.get, above), *map(starting_within.get, life)]
+        offsets[block] = low = _lowest_gap([edges for edges in taken if edges], needed)
+        for node in life:
+            _occupy(live_throughout[node], low, low + needed)
+        for node in above:
+            if not _occupy(starting_within[node], low, low + needed):
+                break  # so it is taken in all the nodes above too
     return offsets
+
+
+def _covering(first: int, last: int) -> Iterator[int]:
+    """The fewest nodes of a binary tree whose leaves are those from `first` up to `last`."""
+    while first < last:
+        if first & 1:
+            yield first
+        if last & 1:
+            yield last - 1
+        first, last = (first + 1) >> 1, last >> 1
+
+
+def _occupy(edges: list[int], low: int, high: int) -> bool:
+    """Add a range to sorted ranges, held as start, end, start and so on. Says whether any of it was free."""
+    left, right = bisect_left(edges, low), bisect_right(edges, high)
+    merged = [low] * (1 - left % 2) + [high] * (1 - right % 2)
+    is_new = edges[left:right] != merged
+    edges[left:right] = merged
+    return is_new
+
+
+def _lowest_gap(taken: Sequence[list[int]], needed: int) -> int:
+    low, tried = 0, -1
+    while low != tried:
+        tried = low
+        for edges in taken:
+            place = bisect_right(edges, low)
+            while place < len(edges) and (place % 2 or edges[place] - low < needed):
+                low, place = edges[place | 1], (place | 1) + 1
+    return low

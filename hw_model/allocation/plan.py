@@ -16,6 +16,7 @@ from npulab.hw_model.templates.work import round_up
 from npulab.ir import Graph, Node, Shapes, Trait, Value, has_trait
 from npulab.ir.core import marks
 from npulab.ir.core.dtypes import BITS
+from npulab.ir.ops.control import static_operands
 from npulab.support.errors import GraphError, InputError
 from npulab.support.text import html_table, spell_bytes, text_table
 
@@ -34,7 +35,9 @@ class Block:
 
 @dataclass(frozen=True, repr=False)
 class MemoryPlan:
-    """Activations lie in the first `peak_bytes`. Weights, with all else known at compile time, lie after them."""
+    """Activations lie in the first `peak_bytes`. After them lie the weights: what is known at compile time and read at
+    run time. What only the compiler reads has no block, and an offset past `total_bytes` for the interpreter's sake.
+    """
 
     offsets: Mapping[str, int]
     peak_bytes: int
@@ -95,16 +98,18 @@ def plan_static(graph: Graph, assumed: frozenset[str], in_place: bool = True) ->
     problem = [block.first for block in live], [block.last + 1 for block in live], [block.nbytes for block in live]
     placed = [replace(block, offset=offset) for block, offset in zip(live, pack(*problem))]
     end = peak = max((block.offset + block.nbytes for block in placed), default=0)
-    for block in unique:
-        if block.is_weight:
-            placed.append(replace(block, offset=end))
-            end += block.nbytes
+    needed = _read_at_run_time(graph)
+    weights = [block for block in unique if block.is_weight and not needed.isdisjoint(block.values)]
+    folded = [block for block in unique if block.is_weight and needed.isdisjoint(block.values)]
+    for block in (*weights, *folded):
+        placed.append(replace(block, offset=end))
+        end += block.nbytes
     return MemoryPlan(
         offsets={name: block.offset + aliases.place[name] for block in placed for name in block.values},
         peak_bytes=peak,
         lower_bound=lower_bound(*problem),
-        weight_bytes=end - peak,
-        blocks=tuple(placed),
+        weight_bytes=sum(block.nbytes for block in weights),
+        blocks=tuple(placed[: len(placed) - len(folded)]),
         assumed=assumed,
         workspaces={name: block.offset for name, block in zip(steps, placed)},
         inner=inner,
@@ -126,7 +131,7 @@ def as_recorded(graph: Graph, plan: MemoryPlan) -> MemoryPlan:
     peak = max(block.offset + block.nbytes for block in live)
     shift = peak - plan.peak_bytes
     weights = [replace(block, offset=block.offset + shift) for block in plan.blocks if block.is_weight]
-    offsets |= {name: plan.offsets[name] + shift for block in weights for name in block.values}
+    offsets |= {name: offset + shift for name, offset in plan.offsets.items() if name not in offsets}
     return replace(plan, offsets=offsets, peak_bytes=peak, blocks=(*live, *weights))
 
 
@@ -175,6 +180,18 @@ class _Aliases:
         stays += moves
 
 
+def _read_at_run_time(graph: Graph) -> set[str]:
+    """The outputs, and the tensors of the nodes that run. Shapes and axes are compiled into a kernel."""
+    known = known_values(graph)
+    needed = {value.name for value in graph.outputs}
+    for node in graph.nodes:
+        if not node.outputs or any(value.name not in known for value in node.outputs):
+            static = () if node.subgraphs else static_operands(node)
+            needed.update(value.name for index, value in enumerate(node.inputs) if value and index not in static)
+            needed.update(value.name for value in node.outputs)
+    return needed
+
+
 def _blocks(graph: Graph, aliases: _Aliases) -> dict[str, Block]:
     """The block of each value. Results stay until the nodes that wait on their producer have run."""
     end = max(len(graph.nodes) - 1, 0)
@@ -199,22 +216,31 @@ def _blocks(graph: Graph, aliases: _Aliases) -> dict[str, Block]:
 
 def _reuse_in_place(graph: Graph, aliases: _Aliases, blocks: dict[str, Block]) -> None:
     """An elementwise result takes the block of an operand that lines up with it and is not needed again."""
-    inputs = {value.name for value in graph.inputs}
+    # Blocks form chains. Each is known by its first value, which keeps a step's work from growing with the chain.
+    heads = {name: block.values[0] for name, block in blocks.items()}
+    chains = {head: [blocks[head]] for head in heads.values()}
+    inputs = {heads[value.name] for value in graph.inputs}
     for step, node in enumerate(graph.nodes):
         if not has_trait(node, Trait.ELEMENTWISE) or (new := blocks[node.output.name]).first != step:
             continue
         result = node.output
         for operand in node.operands:
-            old = blocks[operand.name]
+            head = heads[operand.name]
+            old = chains[head][-1]
             if old.last != step or old.nbytes != new.nbytes or old is new or old.is_weight or new.is_weight:
                 continue
-            read = [value for value in node.operands if blocks[value.name] is old]
+            read = [value for value in node.operands if heads[value.name] == head]
             lined_up = all(
                 (value.shape, BITS[value.dtype], aliases.place[value.name])
                 == (result.shape, BITS[result.dtype], aliases.place[result.name])
                 for value in read
             )
-            if lined_up and inputs.isdisjoint(old.values):
-                joined = replace(old, values=old.values + new.values, last=new.last)
-                blocks.update(dict.fromkeys(joined.values, joined))
+            if lined_up and head not in inputs:
+                if heads[result.name] in inputs:
+                    inputs.add(head)
+                chains[head] += chains.pop(heads[result.name])
+                heads.update(dict.fromkeys(new.values, head))
                 break
+    for chain in (chain for chain in chains.values() if len(chain) > 1):
+        joined = replace(chain[0], values=tuple(name for block in chain for name in block.values), last=chain[-1].last)
+        blocks.update(dict.fromkeys(joined.values, joined))

@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from npulab.hw_model.allocation.largest import LARGEST
 from npulab.hw_model.memo import Memo, signature
 from npulab.ir import Graph, Node, Shapes, TensorType, Trait, Value, bind_symbols, dims, has_trait, input_shapes
 from npulab.ir.analysis.defaults import with_frozen_defaults
 from npulab.ir.analysis.inference import reinferred
 from npulab.ir.core.definition import definition_of
+from npulab.ir.core.graph import DECOMPOSITION
 from npulab.ir.ops.control import with_typed_bodies
 from npulab.support.errors import ShapeError
 
@@ -43,11 +45,13 @@ def settle(
         operands = tuple(value and current.get(value.name, value) for value in node.inputs)
         is_doubtful = bool(assumed) and any(value.name in assumed for value in node.operands)
         results = []
-        for value, inferred in zip(node.outputs, _result_types(node, operands, is_doubtful)):
+        for index, (value, inferred) in enumerate(zip(node.outputs, _result_types(node, operands, is_doubtful))):
             if not inferred.is_static and symbols and inferred.shape:
                 inferred = replace(inferred, shape=tuple(dims.substitute(size, symbols) for size in inferred.shape))
             if not inferred.is_static or (is_doubtful and not value.type.is_static):
                 assumed.add(value.name)
+            if not inferred.is_static:
+                inferred = _at_most(replace(node, inputs=operands), index, inferred)
             if inferred is not value.type or not inferred.is_static:
                 value = Value(value.name, inferred, None, value.marks)
                 current[value.name] = value = _assume(value, [v for v in operands if v], has_trait(node, Trait.VIEW))
@@ -74,8 +78,19 @@ def _result_types(node: Node, operands: tuple[Value | None, ...], is_doubtful: b
         raise
 
 
+def _at_most(node: Node, index: int, result: TensorType) -> TensorType:
+    """A result's largest type, by the op's rule or else by its decomposition."""
+    if (rule := LARGEST.get(node)) and result.shape is not None:
+        return replace(result, shape=tuple(size if isinstance(size, int) else rule(node) for size in result.shape))
+    if node.decomposition:
+        with suppress(ShapeError):  # an assumed shape need not suit a body
+            body, _ = settle(with_typed_bodies(node).attrs[DECOMPOSITION], [value.type for value in node.operands])
+            return replace(result, shape=body.outputs[index].shape)
+    return result
+
+
 def _assume(value: Value, operands: Sequence[Value], is_view: bool) -> Value:
-    """A size that depends on data is taken to be the most that the first operand allows."""
+    """A size that no rule bounds is taken to be the most that the first operand allows."""
     if value.type.is_static:
         return value
     source = operands[0].type.static_shape if operands else ()

@@ -26,6 +26,8 @@ _TITLES = {
     "output_dtypes": ("outputdtypes", "outputdatatypes"),
     "duration_us": ("durationus", "taskdurationus"),
     "input_formats": ("inputformats",),
+    "output_formats": ("outputformats",),
+    "core": ("core", "acceleratorcore", "tasktype"),
     "attrs": ("attrs",),
     "chip": ("chip",),
     "source": ("source",),
@@ -33,6 +35,8 @@ _TITLES = {
 _REQUIRED = ("op", "input_shapes", "input_dtypes", "output_shapes", "duration_us")
 _DTYPES = {"float": "float32", "bf16": "bfloat16", "double": "float64", "fp16": "float16", "half": "float16"}
 _BLANK = ("", "n/a")
+# The cube and the vector cores, alone or mixed, as the profiler's versions name them.
+_AI_CORES = re.compile(r"(kernel|mix)?(aic|aiv|aivec|aicore|(ai)?vector(core)?|cube)|mix|kernelmixai[cv]")
 _TWO_WAYS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -48,6 +52,7 @@ class Measurement:
     chip: str
     source: str
     duration_us: float
+    output_formats: tuple[str, ...] = ()
 
 
 def read_measurements(path: PathLike) -> tuple[list[Measurement], Counter[str]]:
@@ -57,6 +62,10 @@ def read_measurements(path: PathLike) -> tuple[list[Measurement], Counter[str]]:
     rows = list(_rows(path))
     signs = {sign for _, cells, _ in rows if (sign := _decimal_sign(cells["duration_us"]))}
     for line, cells, delimiter in rows:
+        core = cells["core"].lower()
+        if core not in _BLANK and not _AI_CORES.fullmatch(re.sub("[^a-z]", "", core)):
+            skipped[f"that ran on {cells['core']}"] += 1  # the AI CPU, the links or another engine
+            continue
         if cells["input_shapes"].lower() in _BLANK or cells["output_shapes"].lower() in _BLANK:
             skipped["no shapes"] += 1
             continue
@@ -69,7 +78,7 @@ def read_measurements(path: PathLike) -> tuple[list[Measurement], Counter[str]]:
         else:
             skipped["no duration"] += 1
     if not repeats:
-        raise InputError(f"{path} has no row with both shapes and a duration")
+        raise InputError(f"{path} has no row with both shapes and a duration, of a kernel that ran on an AI core")
     return [replace(row, duration_us=statistics.median(times)) for row, times in repeats.items()], skipped
 
 
@@ -122,6 +131,7 @@ def _measurement(cells: Mapping[str, str], signs: set[str]) -> Measurement:
         input_formats=tuple(part.upper() for part in parts("input_formats")),
         output_shapes=tuple(map(_shape, parts("output_shapes"))),
         output_dtypes=dtypes("output_dtypes"),
+        output_formats=tuple(part.upper() for part in parts("output_formats")),
         attrs=json.dumps(_attrs(cells["attrs"]), sort_keys=True),
         chip=cells["chip"],
         source=cells["source"],

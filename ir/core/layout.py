@@ -45,7 +45,7 @@ class Blocking:
 
 
 def default_c0(dtype: DType) -> int:
-    """The block size of the 910B and the 310P."""
+    """The block size where neither a format nor a chip sets one."""
     return max(16, 256 // dtypes.BITS[dtype])
 
 

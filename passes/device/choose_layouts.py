@@ -79,8 +79,8 @@ class ChooseLayouts(Pass):
 
 
 def _c0(chip: hw_model.Chip, dtype: DType) -> int:
-    """The 950 keeps a block at 32 bytes for 32-bit types too."""
-    return 8 if chip.name.startswith("950") and dtypes.BITS[dtype] == 32 else default_c0(dtype)
+    """A Fixpipe cuts the cube's 32-bit results into blocks of 32 bytes. Through UB they keep their 16 columns."""
+    return 8 if "l0c->gm" in chip.paths and dtypes.BITS[dtype] == 32 else default_c0(dtype)
 
 
 def _is_free_to_change(node: Node) -> bool:

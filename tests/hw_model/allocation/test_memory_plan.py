@@ -1,4 +1,5 @@
 import itertools
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 
 from npulab import GraphBuilder
 from npulab.hw_model import estimate, plan_memory
-from npulab.hw_model.allocation.packing import lower_bound, pack
+from npulab.hw_model.allocation.packing import _first_fit, lower_bound, pack
 from npulab.ir.analysis.inference import map_values
 from npulab.ir.core import marks
 from npulab.support.errors import GraphError
@@ -77,7 +78,7 @@ def test_a_chain_works_in_place_and_weights_count_apart():
     graph = b.build(b.op("Exp", b.op("Relu", b.op("Mul", x, b.op("Neg", np.ones(1024, np.float32))))))
     plan = plan_memory(graph)
     assert plan.offsets["mul"] == plan.offsets["relu"] == plan.offsets["exp"] != plan.offsets["x"]
-    assert (plan.peak_bytes, plan.lower_bound, plan.weight_bytes) == (8192, 8192, 8192)
+    assert (plan.peak_bytes, plan.lower_bound, plan.weight_bytes) == (8192, 8192, 4096)
     assert plan.offsets["neg"] >= plan.peak_bytes
     apart = plan_memory(graph, in_place=False).offsets
     assert apart["mul"] != apart["relu"] != apart["exp"]
@@ -115,3 +116,55 @@ def test_an_estimate_reports_the_offsets_that_the_graph_carries():
     marked = map_values(graph, lambda value: replace(value, marks={marks.OFFSET: offsets[value.name]}))
     plan = estimate(marked).memory
     assert (plan.offsets, plan.peak_bytes, plan.lower_bound) == (offsets, 65536 + 4096, 8192)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_first_fit_takes_the_lowest_gap(seed):
+    rng = np.random.default_rng(seed)
+    starts, sizes, order = rng.integers(0, 70, 80), rng.integers(1, 9, 80), rng.permutation(80)
+    ends = starts + rng.integers(1, 30, 80)
+    taken, offsets = np.zeros((100, 700), bool), _first_fit(order, starts, ends, sizes)
+    for block in order:
+        rows = taken[starts[block] : ends[block]]
+        assert offsets[block] == next(low for low in range(700) if not rows[:, low : low + sizes[block]].any())
+        rows[:, offsets[block] : offsets[block] + sizes[block]] = True
+
+
+@pytest.mark.parametrize("keeps_all", [False, True])
+def test_the_work_of_a_plan_follows_the_node_count(keeps_all):
+    def seconds(count):
+        b = GraphBuilder()
+        values = [b.input("x", "float32", (4, 16))]
+        for _ in range(count):
+            values.append(b.op("Tanh", values[-1]))
+        graph, began = b.build(*values[1 if keeps_all else -1 :]), time.process_time()
+        assert plan_memory(graph).peak_bytes == 512 * (count if keeps_all else 2)
+        return time.process_time() - began
+
+    assert seconds(8000) < 4 * 16 * seconds(500)
+
+
+def test_only_what_a_running_kernel_reads_is_a_weight():
+    b = GraphBuilder()
+    mask = b.op("Trilu", b.op("Neg", b.op("Expand", np.float32(1), [64, 64])))
+    graph = b.build(b.op("Reshape", b.op("Add", b.input("x", "float32", (64, 64)), mask), [-1]))
+    plan = plan_memory(graph)
+    assert plan.weight_bytes == 64 * 64 * 4 and plan.offsets[mask.name] == plan.peak_bytes
+    assert plan.offsets.keys() == graph.values.keys()
+
+
+@pytest.mark.parametrize(
+    "op, operands, attrs, most",
+    [
+        ("NonMaxSuppression", [(2, 50, 4), (2, 3, 50), np.array([10])], {}, (60, 3)),
+        ("NonMaxSuppression", [(2, 50, 4), (2, 3, 50), np.array([2**62])], {}, (300, 3)),
+        ("NonMaxSuppression", [(2, 50, 4), (2, 3, 50)], {}, (0, 3)),
+        ("NonZero", [(2, 7)], {}, (2, 14)),
+        ("Unique", [(5, 7)], {"axis": 1, "outputs": 2}, (7,)),
+    ],
+)
+def test_a_size_that_the_data_decide_is_the_most_that_it_can_be(op, operands, attrs, most):
+    b = GraphBuilder()
+    given = [b.input(f"x{i}", "float32", each) if isinstance(each, tuple) else each for i, each in enumerate(operands)]
+    b.op(op, *given, **attrs)
+    assert estimate(b.build(b.nodes[-1].outputs[-1])).graph.outputs[0].shape == most

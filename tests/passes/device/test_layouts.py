@@ -75,7 +75,7 @@ def test_matmuls(force, activations, conversions):
     assert_same_results(graph, result, wide=True)
 
 
-@pytest.mark.parametrize("chip, c0", [("910b2", 16), ("950pr", 8)])
+@pytest.mark.parametrize("chip, c0", [("310p", 16), ("910b2", 8), ("950pr", 8)])
 def test_the_chip_sets_c0(chip, c0):
     result = apply(two_matmuls(), ChooseLayouts(force=True), chip=chip).graph
     assert {value.shape[-1] for value in result.constants.values()} == {c0}
