@@ -9,6 +9,7 @@ from .equiv import check_dump as check_dump
 from .equiv.diff import diff as diff
 from .files import load as load
 from .files import save as save
+from .frontends.config import from_config as from_config
 from .frontends.jax import from_flax as from_flax
 from .frontends.jax import from_jax as from_jax
 from .fuzz.bug_report import Reduced as Reduced

@@ -22,7 +22,7 @@ _DEMO = "demo:"
 
 
 def load(source: PathLike | ModelProto, *, weights: bool = True, freeze_defaults: bool = False) -> Graph:
-    """Open a .onnx, .onnxtxt or .npug file, an `onnx.ModelProto`, or a built-in model such as "demo:mlp".
+    """Open a .onnx, .onnxtxt or .npug file, a config.json, an `onnx.ModelProto`, or a demo such as "demo:mlp".
 
     With `weights=False` the weights have a type and no data: the graph can be shown, costed and rewritten, but not run.
     `freeze_defaults` makes a constant of each input that has a default value.
@@ -32,6 +32,12 @@ def load(source: PathLike | ModelProto, *, weights: bool = True, freeze_defaults
     return with_frozen_defaults(graph) if freeze_defaults else graph
 
 
+def is_config(source: PathLike) -> bool:
+    """Whether the path names a language model: its config.json, or the folder of that."""
+    path = expanded(source)
+    return path.suffix.lower() == ".json" or os.path.isfile(path / "config.json")
+
+
 def _opened(source: PathLike | ModelProto, weights: bool) -> Graph:
     if isinstance(source, str) and source.startswith(_DEMO):
         from npulab.demos import demo
@@ -39,6 +45,10 @@ def _opened(source: PathLike | ModelProto, weights: bool) -> Graph:
         return demo(source.removeprefix(_DEMO))
     if not isinstance(source, str | os.PathLike):
         return _from_proto(source, weights)
+    if is_config(source):
+        from npulab.frontends.config import from_config
+
+        return from_config(source, weights=weights)
     path, suffix = path_and_format(source, "open")
     if suffix == ".npug":
         from npulab.ir.formats.npug import load_npug

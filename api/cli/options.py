@@ -17,7 +17,9 @@ INCONCLUSIVE = 3
 OWN_ERROR = 4
 EXIT_STATUS = {"equivalent": 0, "different": DIFFERENT, "inconclusive": INCONCLUSIVE}
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="An .onnx, .onnxtxt or .npug file, or demo:NAME.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An .onnx, .onnxtxt or .npug file, a config.json, or demo:NAME.")
+]
 ShapeOption = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="NAME=1x128", help="An input's shape, or the size of a symbol."),

@@ -29,7 +29,13 @@ def _rows(b: Emitter, table: Value, places: Value, pairs: int) -> Value:
 
 def rotated(b: Emitter, x: Value, places: Value, cos: Value, sin: Value, pairs: int, interleaved: int) -> Value:
     """Heads with their first pairs of features turned. `places` is (batch or 1, token)."""
-    cos, sin = (wide(b, b.op("Unsqueeze", _rows(b, table, places, pairs), [1])) for table in (cos, sin))
+    cos, sin = (b.op("Unsqueeze", _rows(b, table, places, pairs), [1]) for table in (cos, sin))
+    return turned(b, x, cos, sin, pairs, interleaved)
+
+
+def turned(b: Emitter, x: Value, cos: Value, sin: Value, pairs: int, interleaved: int) -> Value:
+    """x has four axes, and the waves broadcast against the first `pairs` places of its last."""
+    cos, sin = wide(b, cos), wide(b, sin)
     is_whole = fixed_size(x, 3) == 2 * pairs
     front = wide(b, x if is_whole else part(b, x, 3, 0, 2 * pairs))
     if interleaved:

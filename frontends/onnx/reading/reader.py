@@ -45,7 +45,7 @@ from npulab.support.text import printable
 _COUNTED_OUTPUTS = ("Split", *CONTROL_READERS)
 
 # ONNX's function ops that an NPU runs as one kernel. The others, such as its losses, are inlined.
-_ONE_KERNEL = ("RotaryEmbedding", "SwiGLU")
+_ONE_KERNEL = ("SwiGLU",)
 
 
 def from_onnx(model: ModelProto, path: Path | None = None, weights: bool = True) -> Graph:
