@@ -10,6 +10,7 @@ from html import escape
 from typing import Any
 
 from npulab.hw_model.allocation.plan import MemoryPlan, as_recorded, plan_static
+from npulab.hw_model.interval import interval_us
 from npulab.hw_model.target.chip import BUFFERS, Chip
 from npulab.hw_model.templates.kernel_cost import PIPES, FitError, KernelCost
 from npulab.hw_model.templates.trust import Trust
@@ -66,6 +67,11 @@ class Estimate:
     @cached_property
     def latency_us(self) -> float:
         return float(sum(kernel.latency_us for kernel in self.kernels))
+
+    @cached_property
+    def interval_us(self) -> tuple[float, float]:
+        """Where the measured time should fall, four times in five."""
+        return interval_us(self.chip, self.kernels)
 
     @cached_property
     def memory(self) -> MemoryPlan:

@@ -12,7 +12,8 @@ from matplotlib.colors import to_rgba
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from npulab.hw_model import Calibration, Estimate, Kernel, Matmul
+from npulab.hw_model import Calibration, Estimate, Kernel
+from npulab.hw_model.templates.template import template_of
 from npulab.support.errors import InputError
 from npulab.viz.figure import (
     COLOURS,
@@ -61,18 +62,13 @@ def plot_roofline(cost: Estimate) -> Plot:
 def _roofline_point(kernel: Kernel) -> tuple[float, float]:
     """A kernel counts at least one operation for each element that it writes, so that a copy has a dot too."""
     work = kernel.cost.work
-    moved = 0.0 if isinstance(work, Matmul) else sum(stream.count(work.shape) for stream in work.writes)
-    operations = max(work.flops, moved, 1)
+    operations = max(work.flops, work.written_bytes / work.dtype.itemsize, 1)
     return operations / max(sum(work.read_bytes) + work.written_bytes, 1), operations / kernel.cost.latency_us / 1e3
 
 
 def _roofs(axes: Axes, cost: Estimate, x: Any, y: Any) -> dict[str, Line2D]:
     chip, works = cost.chip, [kernel.cost.work for kernel in cost.kernels]
-    peaks = {f"cube, {w.dtype.name}": chip.peak_flops(w.dtype) / 1e9 for w in works if isinstance(w, Matmul)}
-    vectors = [w for w in works if not isinstance(w, Matmul)]
-    if vectors:
-        size = min((max(stream.dtype.itemsize, 2) for w in vectors for _, stream in w.ops), default=4)
-        peaks[f"vector, {8 * size} bits"] = chip.vector_cores * chip.vector_bytes / size * chip.clock_mhz / 1e3
+    peaks = dict(template_of(work).roof(work, chip) for work in works)
     rates = {"global memory": chip.gm_gb_per_s, "L2": chip.l2_read_rate * chip.cube_cores * chip.clock_mhz / 1e3}
     top = max(peaks.values())
     left, right = min(x.min(), min(peaks.values()) / rates["L2"]) / 3, max(x.max(), top / chip.gm_gb_per_s) * 8

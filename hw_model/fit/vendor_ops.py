@@ -14,7 +14,7 @@ import numpy as np
 
 from npulab.hw_model.fit import profiled_shapes as shapes
 from npulab.hw_model.fit.measurements import Measurement
-from npulab.hw_model.templates.work import Stream, VectorKernel
+from npulab.hw_model.templates.vector.work import Stream, VectorKernel
 from npulab.hw_model.workloads.describe import describe
 from npulab.hw_model.workloads.launch import Launch
 from npulab.hw_model.workloads.movement import copy, fill

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
@@ -30,6 +30,7 @@ class Accuracy:
     least_bytes: int = 0
     most_bytes: int = 2**62
     batched: bool = False
+    spread: float = 0.0  # the error in log time that four in five of them stayed within
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,6 +59,9 @@ class Chip:
     cube_depth_float16: float  # the cube does 16 x 16 x depth multiply-adds a cycle
     cube_depth_float32: float
     paths: tuple[str, ...]
+    # A file may leave these out.
+    cube_depth_hf32: float = 0  # for float32 operands that may be rounded to 11 bits of fraction; 0 without that mode
+    missing_dtypes: tuple[str, ...] = ()
     coefficients: Coefficients = field(default_factory=Coefficients)
     fitted_on: str = ""  # the name of the chip whose measurements gave the coefficients
     accuracy: tuple[Accuracy, ...] = ()
@@ -69,7 +73,7 @@ class Chip:
     @cached_property
     def _hash(self) -> int:
         """Of numbers alone, so that it holds in another process too."""
-        return hash((*(getattr(self, name) for name in FIGURES if name != "paths"), self.coefficients))
+        return hash((*(getattr(self, name) for name in FIGURES if name not in LISTS), self.coefficients))
 
     @cached_property
     def buffers(self) -> Mapping[str, int]:
@@ -99,5 +103,7 @@ class Chip:
         return html_table((self.name, "value", "source"), self._rows())
 
 
+LISTS = ("paths", "missing_dtypes")
 # Each data-sheet figure, with the name of its type.
-FIGURES = {item.name: str(item.type) for item in fields(Chip) if item.type in ("int", "float") or item.name == "paths"}
+FIGURES = {item.name: str(item.type) for item in fields(Chip) if item.type in ("int", "float") or item.name in LISTS}
+REQUIRED = tuple(item.name for item in fields(Chip) if item.name in FIGURES and item.default is MISSING)

@@ -17,17 +17,18 @@ from typing import Any, TypeAlias
 
 import tomli_w
 
-from npulab.hw_model.target.chip import BUFFERS, FIGURES, Accuracy, Chip
+from npulab.hw_model.target.chip import BUFFERS, FIGURES, LISTS, REQUIRED, Accuracy, Chip
 from npulab.hw_model.target.coefficients import EFFECTS
+from npulab.ir.core.dtypes import CODES
 from npulab.support.errors import InputError
 from npulab.support.files import PathLike, read_text, write_text
 from npulab.support.guard import expanded
 
 ChipLike: TypeAlias = Chip | PathLike
-VERSION = 1
+VERSION = 2
 FOLDER = Path(__file__).parent / "chips"
 BUILT_IN = tuple(sorted(path.stem for path in FOLDER.glob("*.toml")))
-_ALIASES = {"310p3": "310p", "950pr9589": "950pr"}
+_ALIASES = {"310p3": "310p", "910c": "a3", "91093": "a3", "950pr9589": "950pr"}
 _UNITS = {"": 1, "b": 1, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _SECTIONS = ("version", "name", "base", "fitted_on", "digest", "coefficients", "accuracy", "sources")
 _NEEDED_PATHS = ("gm->l1", "l1->l0a", "l1->l0b", "gm->ub", "ub->gm")
@@ -57,7 +58,7 @@ def load_chip(chip: ChipLike = "910b2", /, **changes: Any) -> Chip:
 def save_chip(chip: ChipLike, path: PathLike) -> None:
     """Write a chip file that has every figure, and needs no base."""
     chip = load_chip(chip)
-    figures, effects = {name: getattr(chip, name) for name in FIGURES}, asdict(chip.coefficients)
+    figures, effects = {name: getattr(chip, name) for name in FIGURES}, dict(chip.coefficients)
     table = {"version": VERSION, "name": chip.name, "fitted_on": chip.fitted_on, "digest": _digest(figures | effects)}
     table |= {name: _spelled(name, figure) for name, figure in figures.items()}
     table |= {"sources": dict(chip.sources), "coefficients": effects, "accuracy": list(map(asdict, chip.accuracy))}
@@ -66,7 +67,7 @@ def save_chip(chip: ChipLike, path: PathLike) -> None:
 
 def _digest(numbers: Mapping[str, Any]) -> str:
     """Tells whether a file still has the figures and coefficients that its accuracy was measured with."""
-    plain = {name: item if name == "paths" else float(item) for name, item in numbers.items()}
+    plain = {name: item if name in LISTS else float(item) for name, item in numbers.items()}
     return f"{zlib.crc32(json.dumps(plain, sort_keys=True).encode()):08x}"
 
 
@@ -99,8 +100,9 @@ def _read(path: Path) -> Chip:
 
 
 def _from_table(table: dict[str, Any], stem: str) -> Chip:
-    if str(table.get("version", VERSION)) != str(VERSION):
-        raise InputError(f"it has version {table['version']!r}, and this npulab reads version {VERSION}")
+    # Version 2 only added figures and coefficients, and what a file leaves out means what it did without them.
+    if str(table.get("version", VERSION)) not in map(str, range(1, VERSION + 1)):
+        raise InputError(f"it has version {table['version']!r}, and this npulab reads versions 1 to {VERSION}")
     _require_known(table, (*FIGURES, *_SECTIONS), "field")
     for section in ("coefficients", "sources"):
         if not isinstance(table.setdefault(section, {}), dict):
@@ -113,7 +115,7 @@ def _from_table(table: dict[str, Any], stem: str) -> Chip:
         if not (base := built_in_name(str(table["base"]))):
             raise InputError(f"base must be one of {', '.join(BUILT_IN)}, not {table['base']!r}")
         chip = replace(_built_in(base), name=name, **figures)
-    elif missing := [name for name in FIGURES if name not in figures]:
+    elif missing := [name for name in REQUIRED if name not in figures]:
         raise InputError(f'it lacks {", ".join(missing)}; give them, or start from a chip with base = "910b2"')
     else:
         chip = Chip(name, **figures)
@@ -126,7 +128,7 @@ def _from_table(table: dict[str, Any], stem: str) -> Chip:
         fitted_on = f"{name} before its file was edited"
     return replace(
         chip,
-        coefficients=replace(chip.coefficients, **effects),
+        coefficients=chip.coefficients | effects,
         fitted_on=fitted_on,
         accuracy=_accuracy(table["accuracy"]) if "accuracy" in table else chip.accuracy,
         sources=inherited | {name: str(text) for name, text in table["sources"].items()},
@@ -137,7 +139,7 @@ def _changed(chip: Chip, changes: Mapping[str, Any]) -> Chip:
     _require_known(changes, (*FIGURES, *EFFECTS), "chip field")
     figures = {name: _figure(name, item) for name, item in changes.items() if name in FIGURES}
     effects = {name: _coefficient(name, item) for name, item in changes.items() if name in EFFECTS}
-    changed = replace(chip, coefficients=replace(chip.coefficients, **effects), **figures)
+    changed = replace(chip, coefficients=chip.coefficients | effects, **figures)
     if changed == chip:
         return chip
     name = ",".join([chip.name, *(f"{name}={item}" for name, item in changes.items())])
@@ -166,8 +168,10 @@ def _number(name: str, item: Any) -> float:
 def _figure(name: str, item: Any) -> Any:
     if name == "paths":
         return _paths(item)
+    if name == "missing_dtypes":
+        return _dtypes(item)
     number, whole = _number(name, item), FIGURES[name] == "int"
-    if not 0 < number < 2**62 or (whole and number % 1):
+    if not 0 <= number < 2**62 or (whole and number % 1) or (name in REQUIRED and not number):
         raise InputError(f"{name} must be a positive {'whole ' * whole}number, not {item!r}")
     return int(number) if number % 1 == 0 else number
 
@@ -183,10 +187,18 @@ def _paths(item: Any) -> tuple[str, ...]:
     return tuple(item)
 
 
+def _dtypes(item: Any) -> tuple[str, ...]:
+    names = item.split() if isinstance(item, str) else item
+    known = [dtype.name for dtype in CODES]
+    if not isinstance(names, list | tuple) or not all(name in known for name in names):
+        raise InputError(f'missing_dtypes must be a list such as ["bfloat16"], not {item!r}')
+    return tuple(names)
+
+
 def _coefficient(name: str, item: Any) -> float:
     number, effect = _number(name, item), EFFECTS[name]
-    if not effect["low"] <= number <= effect["high"]:
-        raise InputError(f"{name} must lie between {effect['low']} and {effect['high']}, not {item!r}")
+    if not effect.low <= number <= effect.high:
+        raise InputError(f"{name} must lie between {effect.low} and {effect.high}, not {item!r}")
     return number
 
 
@@ -202,6 +214,7 @@ def _accuracy(entries: Any) -> tuple[Accuracy, ...]:
                 int(entry.get("least_bytes", Accuracy.least_bytes)),
                 int(entry.get("most_bytes", Accuracy.most_bytes)),
                 entry.get("batched") is True,
+                float(entry.get("spread", 0)),
             )
             for entry in entries
         )

@@ -11,24 +11,12 @@ import numpy as np
 from npulab.hw_model.memo import Memo
 from npulab.hw_model.target.chip import Chip
 from npulab.hw_model.target.chip_file import ChipLike, load_chip
-from npulab.hw_model.templates import matmul_nest, matmul_time, vector_nest, vector_time
 from npulab.hw_model.templates.kernel_cost import PIPES, Columns, FitError, KernelCost, Slot
-from npulab.hw_model.templates.work import Matmul, MatmulTiling, Tiling, VectorKernel, VectorTiling, Work
+from npulab.hw_model.templates.template import select, template_of
+from npulab.hw_model.templates.work import Tiling, Work
 from npulab.support.errors import InputError
 
-# For each kind of work: its loop nest, its timing, and the class of its tilings.
-UNITS: dict[type, tuple[Any, Any, type]] = {
-    Matmul: (matmul_nest, matmul_time, MatmulTiling),
-    VectorKernel: (vector_nest, vector_time, VectorTiling),
-}
 _COSTS: Memo[KernelCost] = Memo()
-
-
-def select(columns: Columns, index: Any) -> Columns:
-    return {
-        name: column[index] if isinstance(column, np.ndarray) and column.ndim else column
-        for name, column in columns.items()
-    }
 
 
 @dataclass(frozen=True)
@@ -43,27 +31,33 @@ class Search:
     counts: Columns  # what the timing needs, before any coefficient is applied
     times: Columns
 
+    @property
+    def footprint(self) -> Any:
+        return sum(self.use.values(), np.zeros_like(self.tilings["tiles"]))
+
     def ranking(self) -> Any:
         """The fastest first, and among equals the smallest."""
-        return np.lexsort((sum(self.use.values()), self.times["latency"]))
+        return np.lexsort((self.footprint, self.times["latency"]))
 
     def best(self) -> int:
         latency = self.times["latency"]
         ties = np.flatnonzero(latency == latency.min())
-        return int(ties[np.argmin(sum(use[ties] for use in self.use.values()))])
+        return int(ties[np.argmin(self.footprint[ties])])
 
     def cost(self, index: int) -> KernelCost:
-        nest, work, chip = UNITS[type(self.work)][0], self.work, self.chip
+        template, work, chip = template_of(self.work), self.work, self.chip
         row, times = select(self.tilings, index), select(self.times, index)
-        tiling = nest.tiling_of(row)
-        slots = nest.slots(work, chip, row)
-        paths = nest.path_bytes(work, chip, row)
+        tiling = template.tiling_of(row)
+        slots = template.slots(work, chip, row)
+        paths = template.path_bytes(work, chip, row)
         return KernelCost(
             work=work,
             tiling=tiling,
             tiles=int(row["tiles"]),
-            tails=nest.tails(work, tiling),
-            slots=tuple(Slot(name, buffer, int(slot["nbytes"]), int(slot["copies"])) for name, buffer, slot in slots),
+            tails=template.tails(work, tiling),
+            slots=tuple(
+                Slot(name, buffer, int(s["nbytes"]), int(s["copies"])) for name, buffer, s in slots if s["nbytes"]
+            ),
             path_bytes={path: round(float(size)) for path, size in paths.items() if size},
             pipe_us={pipe: float(times[pipe]) for pipe in PIPES if times.get(pipe)},
             launch_us=float(times["launch"]),
@@ -76,21 +70,23 @@ class Search:
 def search(
     work: Work, chip: Chip, warm: Sequence[float] = (), tiling: Tiling | None = None, whole_rows: bool = False
 ) -> Search:
-    nest, timing, tiling_class = UNITS[type(work)]
-    if tiling is not None and not isinstance(tiling, tiling_class):
-        raise InputError(f"this kernel takes a {tiling_class.__name__}, not {type(tiling).__name__}")
-    if tiling and (tiling.cores or 0) > nest.all_cores(chip):
-        raise InputError(f"the tiling asks for {tiling.cores} cores, and {chip.name} has {nest.all_cores(chip)}")
+    template = template_of(work)
+    if chip.missing_dtypes and work.dtype.name in chip.missing_dtypes:
+        raise InputError(f"{chip.name} has no {work.dtype.name}; convert the graph, or price it on another chip")
+    if tiling is not None and not isinstance(tiling, template.tiling_type):
+        raise InputError(f"this kernel takes a {template.tiling_type.__name__}, not {type(tiling).__name__}")
+    if tiling and (tiling.cores or 0) > (cores := template.all_cores(chip)):
+        raise InputError(f"the tiling asks for {tiling.cores} cores, and {chip.name} has {cores}")
     warm = (*warm, *(0.0,) * (len(work.read_bytes) - len(warm)))
-    tilings = nest.candidates(work) if tiling is None else nest.columns_of(work, tiling)
-    tilings |= nest.trips(work, chip, tilings)
+    tilings = template.candidates(work, chip) if tiling is None else template.columns_of(work, tiling)
+    tilings |= template.trips(work, chip, tilings)
     if whole_rows and "pieces" in tilings and tiling is None:
         tilings = select(tilings, tilings["pieces"] == 1)
     use: Columns = {}
-    for _, buffer, slot in nest.slots(work, chip, tilings):
+    for _, buffer, slot in template.slots(work, chip, tilings):
         use[buffer] = use.get(buffer, np.zeros_like(tilings["tiles"])) + slot["nbytes"] * slot["copies"]
     fullness = np.array([use[buffer] / chip.buffers[buffer] for buffer in use])
-    worst = fullness.max(axis=0)
+    worst = fullness.max(axis=0) if use else np.zeros_like(tilings["tiles"])
     fitting = np.flatnonzero(worst <= 1)
     if not len(fitting):
         nearest = worst.argmin()
@@ -98,8 +94,8 @@ def search(
         what = "the smallest tiling" if tiling is None else f"the tiling {tiling}"
         raise FitError(what, buffer, int(use[buffer][nearest]), chip.buffers[buffer])
     tilings = select(tilings, fitting)
-    counts = timing.counts(work, chip, tilings, warm)
-    return Search(work, chip, warm, tilings, select(use, fitting), counts, timing.times(counts, chip))
+    counts = template.counts(work, chip, tilings, warm)
+    return Search(work, chip, warm, tilings, select(use, fitting), counts, template.times(counts, chip))
 
 
 def price(
@@ -126,5 +122,6 @@ def price(
 def roofline_us(work: Work, chip: Chip, warm: Sequence[float]) -> float:
     """The longer of the arithmetic at its peak rate, and of reading once what L2 does not hold."""
     cold = sum(size * (1 - part) for size, part in zip(work.read_bytes, warm))
-    arithmetic = work.flops / chip.peak_flops(work.dtype) * 1e6 if isinstance(work, Matmul) else 0.0
+    peak = template_of(work).cube_flops(work, chip)
+    arithmetic = work.flops / peak * 1e6 if peak else 0.0
     return max(arithmetic, cold / chip.gm_gb_per_s / 1e3)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from npulab.hw_model.templates.work import Matmul, Stream, VectorKernel
+from npulab.hw_model.templates.matmul.work import Matmul
+from npulab.hw_model.templates.vector.work import Stream, VectorKernel
 from npulab.hw_model.workloads.cube import convolution
 from npulab.hw_model.workloads.launch import Launch, describes, logical
 from npulab.hw_model.workloads.vector import data_operands, flat_kernel

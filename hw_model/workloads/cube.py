@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import math
 
-from npulab.hw_model.templates.work import Matmul, Stream, VectorKernel
+from npulab.hw_model.templates.convolution.work import Convolution
+from npulab.hw_model.templates.matmul.work import Matmul
+from npulab.hw_model.templates.vector.instructions import TRANS_DATA
+from npulab.hw_model.templates.vector.work import Stream, VectorKernel
 from npulab.hw_model.workloads.launch import Launch, logical, named
 from npulab.hw_model.workloads.vector import flat_kernel, unknown
 from npulab.ir import OPS, Node, Value
 from npulab.ir.core.types import BLOCKED_FORMATS
+from npulab.ir.ops.conv import slides, transposed_slides
 
 
-def _is_blocked(value: Value) -> bool:
+def is_blocked(value: Value) -> bool:
     return value.type.format in BLOCKED_FORMATS
 
 
@@ -27,12 +31,12 @@ def matmul(node: Node) -> list[Launch]:
     n = right[-2 if transpose_b else -1]
     batch = math.prod(logical(node.output)) // (m * n)
     shared_a, shared_b = (batch > 1 and math.prod(shape[:-2]) == 1 for shape in (left, right))
-    if shared_b and not transpose_a and not _is_blocked(a):  # the batch is only more rows
+    if shared_b and not transpose_a and not is_blocked(a):  # the batch is only more rows
         m, batch, shared_b = m * batch, 1, False
     bias = addend is not None and math.prod(logical(addend)[:-1]) == 1
     work = Matmul(
         *(m, n, k, a.dtype, batch, node.output.dtype, bias),
-        *(transpose_a, transpose_b, shared_a, shared_b, _is_blocked(a), _is_blocked(b)),
+        *(transpose_a, transpose_b, shared_a, shared_b, is_blocked(a), is_blocked(b)),
     )
     launches = [Launch("matmul", work, (a, b))]
     if addend and not bias:
@@ -49,25 +53,31 @@ def _add(result: Value, addend: Value) -> Launch:
 
 
 def convolution(node: Node) -> list[Launch]:
-    """An implicit matmul: a row for each position, a column for each filter, and a batch of groups."""
     names = OPS[node.op].operands
     x, w = named(node, names, "x"), named(node, names, "w")
     if not (x and w):
         return unknown(node)
-    image, filters, result = logical(x), logical(w), logical(node.output)
-    groups, window = node.attrs.get("group", 1), math.prod(filters[2:])
-    m, n, k = result[0] * math.prod(result[2:]), result[1] // groups, image[1] // groups * window
-    work = Matmul(
-        *(m, n, k, x.dtype, groups, node.output.dtype, named(node, names, "bias") is not None),
-        blocked_a=True,
-        blocked_b=True,
-        unfold=max(1.0, groups * m * k / math.prod(image)),
+    (batch, channels, *image), window, (_, filters, *result) = logical(x), logical(w)[2:], logical(node.output)
+    groups, transposed = node.attrs.get("group", 1), "output_padding" in node.attrs
+    axes = (transposed_slides if transposed else slides)(image, window, node.attrs)
+    work = Convolution(
+        *(batch, groups, channels // groups, filters // groups, tuple(image), tuple(result), window),
+        strides=tuple(axis.stride for axis in axes),
+        dilations=tuple(axis.dilation for axis in axes),
+        pads=tuple(axis.before for axis in axes),
+        dtype=x.dtype,
+        out_dtype=node.output.dtype,
+        bias=named(node, names, "bias") is not None,
+        transposed=transposed,
     )
-    # The cube reads and writes blocks, so plain tensors are converted round it. A constant is converted beforehand.
-    before = [_conversion(value) for value in (x, w) if not _is_blocked(value) and not value.is_constant]
-    after = [] if _is_blocked(node.output) else [_conversion(node.output)]
-    return [*before, Launch("convolution", work, (x, w)), *after]
+    return with_conversions(Launch("convolution", work, (x, w)), node.output)
+
+
+def with_conversions(launch: Launch, result: Value) -> list[Launch]:
+    """A convolution reads and writes blocks, so plain tensors are converted round it, and a constant beforehand."""
+    plain = [value for value in launch.reads[:2] if value and not is_blocked(value) and not value.is_constant]
+    return [*map(_conversion, plain), launch, *([] if is_blocked(result) else [_conversion(result)])]
 
 
 def _conversion(value: Value) -> Launch:
-    return Launch("movement", flat_kernel([value], [value], ["Transpose"]), [value], part="TransData")
+    return Launch("movement", flat_kernel([value], [value], [TRANS_DATA]), [value], part="TransData")

@@ -4,52 +4,48 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from numbers import Real
 
-from npulab.hw_model.allocation.sizes import is_view, known_values, settle
 from npulab.hw_model.target.chip import Chip
+from npulab.hw_model.templates.convolution.work import Convolution
 from npulab.hw_model.templates.kernel_cost import KernelCost
+from npulab.hw_model.templates.matmul.work import Matmul
 from npulab.hw_model.templates.search import price
-from npulab.hw_model.templates.work import Matmul, Stream, VectorKernel
-from npulab.hw_model.workloads.describe import describe
+from npulab.hw_model.templates.vector.work import Stream, VectorKernel
+from npulab.hw_model.workloads.body import Body
+from npulab.hw_model.workloads.cube import is_blocked, with_conversions
+from npulab.hw_model.workloads.cube_fusion import fuse_round_cube
 from npulab.hw_model.workloads.launch import DESCRIBERS, Launch, describes
 from npulab.hw_model.workloads.vector import unknown
-from npulab.ir import OPS, Graph, Node, Trait, Value
-from npulab.ir.analysis.order import without_dead_nodes
-from npulab.ir.build.inlining import inlined
-from npulab.ir.core.dtypes import BFLOAT16, BITS, FLOAT16, FLOAT32, REALS
+from npulab.ir import OPS, DType, Node, Trait
+from npulab.ir.core.dtypes import INTEGERS, REALS
 from npulab.ir.core.graph import DECOMPOSITION
-from npulab.ir.ops.quantize import QUANTIZED
 from npulab.support.errors import InputError
-
-Part = tuple[Node, Launch]
 
 
 @describes(Trait.DECOMPOSED)
 def decomposed(node: Node) -> list[Launch]:
-    assert node.decomposition is not None
-    body, _ = settle(without_dead_nodes(inlined(node.decomposition)), [value.type for value in node.operands])
-    outer = dict(zip((value.name for value in body.inputs), node.operands))
-    body = _with_what_the_cube_absorbs(body)
-    # Quantized weights stay packed in memory, which is their purpose, so no compiler works on them beforehand.
-    packed = {name for name, v in outer.items() if v.dtype in QUANTIZED and BITS[v.dtype] <= 8 and (v.rank or 0) > 1}
-    known = known_values(body, [name for name, value in outer.items() if value.is_constant and name not in packed])
-    working = [each for each in body.nodes if not is_view(each) and not {v.name for v in each.outputs} <= known]
-    parts = [(each, launch) for each in working if any(v.type.size for v in each.outputs) for launch in describe(each)]
-    if not (stages := list(_stages(body, parts))):
+    body = Body(node)
+    fuse_round_cube(body)
+    caveat = next((launch.caveat for launches in body.launches.values() for launch in launches if launch.caveat), "")
+    if not (stages := list(_stages(body))):
         return []
-    caveat = next((launch.caveat for _, launch in parts if launch.caveat), "")
-    main = max(stages, key=lambda stage: (isinstance(stage.work, Matmul), stage.work.flops * stage.runs))
-    reads = [outer.get(_stored(body, value).name) if value else None for value in main.reads]
-    if len(stages) == 1 and main.runs == 1:
-        return [replace(main, reads=reads, caveat=caveat, part="")]
-    handed_on = [[bool(v) and _stored(body, v).name in body.producers for v in stage.reads] for stage in stages]  # type: ignore[arg-type]
-    caveat = caveat or "its cube and vector parts are taken to run in turn, and to meet in L2"
-    return [Launch(main.kind, main.work, reads, caveat=caveat, cost=partial(_in_turn, main, stages, handed_on))]
+    main = max(stages, key=lambda stage: (not isinstance(stage.work, VectorKernel), stage.work.flops * stage.runs))
+    launch = replace(main, reads=[body.outside(value) for value in main.reads], caveat=caveat, part="", runs=1)
+    if len(stages) > 1 or main.runs > 1:
+        handed_on = [[bool(value and not body.outside(value)) for value in stage.reads] for stage in stages]
+        caveat = caveat or "its cube and vector parts are taken to run in turn, and to meet in L2"
+        launch = replace(launch, caveat=caveat, cost=partial(_in_turn, main, stages, handed_on))
+    elif isinstance(main.work, Matmul):
+        blocked_a, blocked_b = (bool(value and is_blocked(value)) for value in launch.reads[:2])
+        # The vendor's matmul that rescales integers takes its weights in blocks alone.
+        blocked_b |= main.work.dtype in INTEGERS and main.work.out_dtype in REALS
+        launch = replace(launch, work=replace(main.work, blocked_a=blocked_a, blocked_b=blocked_b))
+    return with_conversions(launch, node.outputs[0]) if isinstance(main.work, Convolution) else [launch]
 
 
 def use_own_cost(op: str, rule: Callable[[Node, Chip], float]) -> None:
@@ -68,91 +64,49 @@ def use_own_cost(op: str, rule: Callable[[Node, Chip], float]) -> None:
         launches = decomposed(node) if node.decomposition else unknown(node)
         if node.attrs.keys() - {DECOMPOSITION} != OPS[op].attributes.keys():
             return launches  # a file means another op by that name
-        (launch,) = launches or unknown(node)
+        launch = next((launch for launch in launches if not launch.part), None) or unknown(node)[0]
         return [replace(launch, caveat="it is priced by its own rule", cost=partial(cost, node, launch))]
 
     DESCRIBERS.of(op)(described)
 
 
-def _with_what_the_cube_absorbs(body: Graph) -> Graph:
-    """The cube transposes as it loads, sums narrow floats in float32, and scales and rounds as it stores.
-
-    So those steps around a MatMul are dropped. The result is for pricing, not for running.
-    """
-    nodes = {node.name: node for node in body.nodes}
-    for product in (node for node in body.nodes if node.op == "MatMul"):
-        operands = [_as_loaded(body, value, through_casts=True) for value in product.operands]
-        if operands[0].dtype != operands[1].dtype:
-            operands = [_as_loaded(body, value, through_casts=False) for value in product.operands]
-        result = product.output
-        while result not in body.outputs and len(readers := body.consumers[result.name]) == 1:
-            step = readers[0]
-            scales = step.op == "Mul" and any(value.is_constant and value.type.size == 1 for value in step.operands)
-            if not (scales or step.op in ("Cast", "Identity")) or not {result.dtype, step.output.dtype} <= REALS:
-                break
-            result = nodes.pop(step.name).output
-        nodes[product.name] = replace(product, inputs=tuple(operands), outputs=(result,))
-    return without_dead_nodes(replace(body, nodes=tuple(nodes.values())))
-
-
-def _as_loaded(body: Graph, operand: Value, through_casts: bool) -> Value:
-    """The tensor that a factor is read from, in the factor's shape."""
-    source = operand
-    while (maker := body.producers.get(source.name)) and maker.op in ("Cast", "Identity", "Transpose"):
-        x = maker.operands[0]
-        if maker.op != "Transpose":
-            widens = x.dtype in (FLOAT16, BFLOAT16) and source.dtype == FLOAT32
-            is_absorbed = x.dtype == source.dtype or (through_casts and widens)
-        else:  # the elements that lie side by side must stay within a matrix
-            last = len(x.type.static_shape) - 1
-            is_absorbed = last in (maker.attrs["perm"] or range(last, -1, -1))[-2:]
-        if not is_absorbed:
-            break
-        source = x
-    return operand if source is operand else replace(source, type=replace(operand.type, dtype=source.dtype))
-
-
-def _stored(body: Graph, value: Value) -> Value:
-    """The tensor whose bytes a value is a view of."""
-    while (maker := body.producers.get(value.name)) and is_view(maker):
-        value = maker.operands[0]
-    return value
-
-
-def _stages(body: Graph, parts: Sequence[Part]) -> Iterator[Launch]:
-    """Each matmul by itself, and each run of vector work between them as one."""
-    last_read = {_stored(body, value).name: at for at, (node, _) in enumerate(parts) for value in node.operands}
-    last_read |= {_stored(body, value).name: len(parts) for value in body.outputs}
-    end = 0
+def _stages(body: Body) -> Iterator[Launch]:
+    """Each cube kernel by itself, and each run of vector work between them as one."""
+    parts = [(node, launch) for node, launches in body.launches.items() for launch in launches]
     for is_vector, group in groupby(parts, lambda part: isinstance(part[1].work, VectorKernel) and part[1].runs == 1):
-        run = list(group)
-        end += len(run)
-        if not is_vector or len(run) == 1:
-            yield from (launch for _, launch in run)
-            continue
-        made = {value.name: value for node, _ in run for value in node.outputs}
-        writes = [value for name, value in made.items() if last_read.get(name, 0) >= end] or list(made.values())[-1:]
-        yield _merged(body, [launch for _, launch in run], made.keys(), writes)
+        nodes, launches = zip(*group)
+        yield from [_merged(body, nodes, launches)] if is_vector and len(launches) > 1 else launches
 
 
-def _merged(body: Graph, launches: Sequence[Launch], made: Collection[str], writes: Sequence[Value]) -> Launch:
+def _merged(body: Body, nodes: Sequence[Node], launches: Sequence[Launch]) -> Launch:
+    """One loop nest over the largest tensor, by rows where the reductions agree on those."""
     works = [launch.work for launch in launches if isinstance(launch.work, VectorKernel)]
     count = max(math.prod(work.shape) for work in works)
+    reducing = [work for work in works if work.reduced]
+    rows = {work.shape[-1] if work.reduced == (len(work.shape) - 1,) else 0 for work in reducing}
+    row = rows.pop() if len(rows) == 1 else 0
+    shape = (count // row, row) if row and count % row == 0 else (count,)
 
-    def flat(stream: Stream, work: VectorKernel) -> Stream:
-        return Stream(stream.dtype, run=stream.run, share=stream.count(work.shape) / count)
+    def stream(dtype: DType, size: float, run: int | None = None) -> Stream:
+        is_line = len(shape) == 2 and size in shape and size < count
+        return Stream(dtype, (size != row, size == row)) if is_line else Stream(dtype, run=run, share=size / count)
 
     # As each is read, since a Gather takes only some rows of its table.
     reads = {
-        _stored(body, value): flat(stream, work)
+        body.stored(value): stream(each.dtype, each.count(work.shape), each.run)
         for launch, work in zip(launches, works)
-        for value, stream in zip(launch.reads, work.reads)
-        if value and _stored(body, value).name not in made
+        for value, each in zip(launch.reads, work.reads)
+        if value and body.maker(value) not in nodes
     }
-    stores = tuple(Stream(value.dtype, share=value.type.size / count) for value in writes)
-    ops = tuple((op, flat(stream, work)) for work in works for op, stream in work.ops)
-    temps = tuple(stream for _, stream in ops[:-1][:2])
-    return Launch("fused", VectorKernel((count,), tuple(reads.values()), stores, ops, temps), list(reads))
+    stores = tuple(stream(value.dtype, value.type.size) for value in body.escaping(nodes) or nodes[-1].outputs)
+    ops = tuple((op, stream(each.dtype, each.count(work.shape))) for work in works for op, each in work.ops)
+    work = VectorKernel(shape, tuple(reads.values()), stores, ops, tuple(each for _, each in ops[:-1][:2]))
+    if len(shape) == 2:
+        # Each reduction needs a sweep, and so does a result as long as the row.
+        sweeps = sum(max(each.sweeps - 1, 1) for each in reducing) + any(each.along(1) for each in stores)
+        work = replace(work, reduced=(1,), sweeps=sweeps)
+    normalizes = any(launch.kind == "normalization" for launch in launches)
+    return Launch("quantizer" if work.quantizes else "normalization" if normalizes else "fused", work, list(reads))
 
 
 def _in_turn(main: Launch, stages: Sequence[Launch], handed_on: Sequence[Sequence[bool]], chip: Chip) -> KernelCost:

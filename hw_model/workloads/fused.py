@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from npulab.hw_model.templates.work import Stream, VectorKernel
+from npulab.hw_model.templates.vector.work import Stream, VectorKernel
 from npulab.hw_model.workloads.launch import Launch, describes
 from npulab.hw_model.workloads.vector import power_op
 from npulab.ir import DType, Node, Value

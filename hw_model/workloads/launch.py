@@ -15,8 +15,7 @@ from npulab.ir.core.rule_table import RuleTable
 
 @dataclass(frozen=True)
 class Launch:
-    # One of matmul, convolution, elementwise, reduction, normalization, pooling, transpose, movement, fused and other.
-    kind: str
+    kind: str  # one of its template's kinds, or "other"
     work: Work
     reads: Sequence[Value | None]  # the value behind each read of the work, so that L2 can be followed
     tiling: Tiling | None = None  # where the graph has fixed it

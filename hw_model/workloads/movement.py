@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from npulab.hw_model.templates.instructions import RAGGED_TRANSPOSE, ROW_MOVE, SHORT_RUN, TRANSPOSE
-from npulab.hw_model.templates.work import CUBE_ROWS, Stream, VectorKernel
+from npulab.hw_model.templates.vector.instructions import RAGGED_TRANSPOSE, ROW_MOVE, SHORT_RUN, TRANS_DATA, TRANSPOSE
+from npulab.hw_model.templates.vector.work import Stream, VectorKernel
+from npulab.hw_model.templates.work import CUBE_ROWS
 from npulab.hw_model.workloads.launch import Launch, describes, logical
 from npulab.hw_model.workloads.vector import data_operands, flat_kernel
 from npulab.ir import Node, Value
@@ -95,7 +96,7 @@ def trans_data(node: Node) -> list[Launch]:
     if formats & {"FRACTAL_NZ", "NHWC"} and formats & set(BLOCKED_FORMATS):
         work = replace(work, writes=_with_runs(work.writes, [16 * blocked.type.static_shape[-1]]))
     elif len(formats) > 1:
-        work = replace(work, ops=((TRANSPOSE, Stream(x.dtype)),))
+        work = replace(work, ops=((TRANS_DATA, Stream(blocked.dtype)),))
     return [Launch("movement", work, [x])]
 
 

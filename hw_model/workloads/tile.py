@@ -8,7 +8,8 @@ from functools import partial
 from npulab.hw_model.target.chip import Chip
 from npulab.hw_model.templates.kernel_cost import FitError, KernelCost, Slot
 from npulab.hw_model.templates.search import price
-from npulab.hw_model.templates.work import Matmul, MatmulTiling, Stream, VectorKernel, VectorTiling
+from npulab.hw_model.templates.template import template_of
+from npulab.hw_model.templates.vector.work import Stream, VectorKernel
 from npulab.hw_model.workloads.describe import describe
 from npulab.hw_model.workloads.launch import Launch, describes
 from npulab.ir import Node
@@ -27,9 +28,11 @@ def is_as_priced(kernel: Node) -> bool:
 @describes(tile.KERNEL)
 def tiled(node: Node) -> list[Launch]:
     if (source := untiled(node)) and tile.TILING in node.marks and is_as_priced(node):
-        launch = describe(source)[0]
-        tiling = MatmulTiling if isinstance(launch.work, Matmul) else VectorTiling
-        return [replace(launch, tiling=tiling(**node.marks[tile.TILING]))]
+        tiling = node.marks[tile.TILING]
+        return [
+            launch if launch.part else replace(launch, tiling=template_of(launch.work).tiling_type(**tiling))
+            for launch in describe(source)
+        ]
     counted = work_of(node)
     stream = _as_stream(counted)
     return [

@@ -6,8 +6,8 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from npulab.hw_model.templates.instructions import instructions, is_known
-from npulab.hw_model.templates.work import Stream, VectorKernel
+from npulab.hw_model.templates.vector.instructions import instructions, is_known
+from npulab.hw_model.templates.vector.work import Stream, VectorKernel
 from npulab.hw_model.workloads.launch import Launch, describes, logical
 from npulab.ir import OPS, Node, Value
 from npulab.ir.core.definition import is_opaque

@@ -7,7 +7,16 @@ import pandas
 import pytest
 
 from npulab import GraphBuilder
-from npulab.hw_model import MatmulTiling, best_tilings, cost_change, estimate, estimate_op, sweep, tiling_front
+from npulab.hw_model import (
+    ConvolutionTiling,
+    MatmulTiling,
+    best_tilings,
+    cost_change,
+    estimate,
+    estimate_op,
+    sweep,
+    tiling_front,
+)
 from npulab.support.errors import InputError, ShapeError
 
 SHAPES = (1000, 768), (768, 3072)
@@ -48,10 +57,10 @@ def test_a_query_that_would_mislead_is_refused(query, message):
 
 
 def test_the_tilings_of_a_convolution_are_not_those_of_its_conversions():
-    cost = estimate_op("Conv", (1, 64, 56, 56), (64, 64, 3, 3))
+    cost = estimate_op("Conv", (8, 16, 224, 224), (16, 16, 1, 1))
     assert max(cost.kernels, key=lambda kernel: kernel.latency_us).op == "TransData"
     assert "pays for its own TransData" in str(cost)
-    assert isinstance(best_tilings(cost, 1)[0]["tiling"], MatmulTiling)
+    assert isinstance(best_tilings(cost, 1)[0]["tiling"], ConvolutionTiling)
 
 
 def test_the_best_tilings_cost_what_is_listed():

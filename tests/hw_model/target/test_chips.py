@@ -32,10 +32,9 @@ p90 = 12.5
 
 
 def test_the_built_in_chips_cite_every_figure():
-    assert set(BUILT_IN) == {"910b1", "910b2", "910b3", "910b4", "310p", "950pr"}
+    assert set(BUILT_IN) == {"910b1", "910b2", "910b3", "910b4", "310p", "950pr", "a3"}
     for chip in map(load_chip, BUILT_IN):
-        assert all(chip.sources[name] for name in FIGURES)
-        assert len(dataclasses.fields(chip.coefficients)) <= 42
+        assert all(chip.sources[name] for name in FIGURES if getattr(chip, name))
 
 
 @pytest.mark.parametrize("typed", ["910B2", "Ascend910B2", "ascend 910b2", " Ascend-910B2 ", "ASCEND_910B2"])
@@ -83,7 +82,7 @@ def test_a_saved_chip_loads_the_same(tmp_path, name):
         ('base = "910b2"\naccuracy = 3', "accuracy"),
         ('base = "h100"', "base must be one of"),
         ("cube_cores = 4", "it lacks vector_cores"),
-        ("version = 2\nl3_bytes = 5", "version 2"),
+        ("version = 3\nl3_bytes = 5", "version 3"),
         ('base = "910b2"\nUB_BYTES = 5', "did you mean ub_bytes"),
         ("cube_cores: 4", "not a TOML chip file"),
         ("", "is empty"),
@@ -98,7 +97,7 @@ def test_a_wrong_field_is_named(tmp_path, text, message):
 @pytest.mark.parametrize(
     "chip, message",
     [
-        ("910c", "no chip is named '910c'"),
+        ("910d", "no chip is named '910d'"),
         ("gone.toml", "cannot read"),
         ("910b2,ub=3", "ub_bytes"),
         (5, "not int"),
@@ -141,7 +140,7 @@ def test_trust_follows_chip_kind_and_dtype(tmp_path):
     (tmp_path / "910b2.toml").write_text('base = "910b2"\ncube_cores = 4')
     for unsure in (
         trust("MatMul", *square, dtype="float32"),
-        trust("MatMul", *square, dtype="bfloat16", chip="310p"),
+        trust("MatMul", *square, dtype="float16", chip="310p"),
         trust("MatMul", *square, dtype="bfloat16", chip="950pr"),
         trust("MatMul", *square, dtype="bfloat16", chip="910b2,l2_bytes=1MiB"),
         trust("MatMul", *square, dtype="bfloat16", chip=tmp_path / "910b2.toml"),

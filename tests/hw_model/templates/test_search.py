@@ -43,7 +43,7 @@ def draw(seed):
         work = VectorKernel(
             (m, n * int(rng.choice([1, 9]))), (whole, row), (whole,), ((op, whole),), (), reduced, sweeps
         )
-    return work, load_chip(str(rng.choice(BUILT_IN))), tuple(rng.choice([0, 0, 0.5, 1], 2).tolist())
+    return work, load_chip(str(rng.choice(BUILT_IN)), missing_dtypes=[]), tuple(rng.choice([0, 0, 0.5, 1], 2).tolist())
 
 
 @pytest.mark.parametrize("seed", range(120))

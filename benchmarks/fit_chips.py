@@ -1,0 +1,146 @@
+"""Fits the built-in chips to published measurements, and prints the cross-validated errors.
+
+    python benchmarks/fit_chips.py FOLDER [CHIP ...] [--write] [--csv OUT]
+
+docs/calibration.md lists the tables that FOLDER holds, and who measured them. Each row becomes the graph that was
+timed, so what is fitted is what `estimate` prices. `--write` replaces the chip files.
+"""
+
+import argparse
+import csv
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+import npulab
+from npulab.hw_model import Table, Timed, calibrate, load_chip, save_chip
+
+CHIPS = Path(__file__).parents[1] / "hw_model" / "target" / "chips"
+# What L2 held while each source of kernels.csv was measured. Its other sources test transfer.
+KERNEL_SOURCES = {
+    "910b2": {"aiconfigurator-npu": "loop:6", "cann-bench": "cold"},
+    "950pr": {"cann-bench": "cold"},
+    "310p": None,
+}
+
+
+def rows(path, chip):
+    with open(path, newline="") as file:
+        return [row for row in csv.DictReader(file) if row["chip"] == chip.name and not row["flag"]]
+
+
+def sizes(row, names):
+    return [int(row[name]) for name in names.split()]
+
+
+def timed(row, graph, chip, table, warm=False, compiled=True, **labels):
+    resident = [value.name for value in graph.inputs if warm]
+    cost = npulab.estimate(graph, chip, l2_resident=resident, **({"compiled": True} if compiled else {}))
+    return Timed(cost, float(row["duration_us"]), f"{table}: {row['source']}", **labels)
+
+
+def attention(folder, chip):
+    """One source loops over one set of tensors. The others flush L2, and put a causal mask's corner at the last key."""
+    for row in rows(folder / "attention.csv", chip):
+        batch, heads, kv_heads, queries, keys, size, value_size = sizes(
+            row, "batch heads kv_heads q_len kv_len head_dim v_head_dim"
+        )
+        if row["kind"] == "mla":  # another kernel, in which the values are a part of the keys
+            continue
+        b = npulab.GraphBuilder()
+        q = b.input("q", row["dtype"], (batch, heads, queries, size))
+        k, v = (b.input(n, row["dtype"], (batch, kv_heads, keys, s)) for n, s in (("k", size), ("v", value_size)))
+        y = b.op("Attention", q, k, v, is_causal=int(row["causal"] == "1" and queries == keys))
+        warm = row["source"] == "aiconfigurator-npu" and float(row["bytes"]) <= chip.l2_bytes
+        yield timed(row, b.build(y=y), chip, "attention", warm, compiled=False)
+
+
+def w8a8(folder, chip):
+    """A quantizer for each row, and an int8 matmul that rescales. The source loops over six weights."""
+    for row in rows(folder / "matmul_w8a8.csv", chip):
+        m, k, n = sizes(row, "m k n")
+        b = npulab.GraphBuilder()
+        x = b.op("Cast", b.input("x", "bfloat16", (m, k)), to="float32")
+        scale = b.op("Div", b.op("ReduceMax", b.op("Abs", x), [-1]), 127.0)
+        levels = b.op("Cast", b.op("Round", b.op("Div", x, scale)), to="int8")
+        y = b.op("Cast", b.op("MatMulInteger", levels, b.input("w", "int8", (k, n))), to="float32")
+        y = b.op("Cast", b.op("Mul", b.op("Mul", y, b.input("step", "float32", (n,))), scale), to="bfloat16")
+        yield timed(row, b.build(y=y), chip, "w8a8", warm=2 * m * k + 6 * k * n <= chip.l2_bytes)
+
+
+def matmuls(folder, chip):
+    for row in rows(folder / "matmul_other.csv", chip):
+        batch, m, k, n, turn_a, turn_b = sizes(row, "batch m k n transpose_a transpose_b")
+        b, lead = npulab.GraphBuilder(), (batch,) * (batch > 1)
+        x = b.input("x", row["dtype"], (*lead, *((k, m) if turn_a else (m, k))))
+        w = b.input("w", row["weight_dtype"], (*lead, *((n, k) if turn_b else (k, n))))
+        if w.dtype != x.dtype:
+            w = b.op("DequantizeLinear", w, b.input("step", row["dtype"], (n,)))
+        y = b.op("MatMul", x, w) if lead else b.op("Gemm", x, w, transA=turn_a, transB=turn_b)
+        yield timed(row, b.build(y=y), chip, "matmul", compiled=row["weight_dtype"] != row["dtype"])
+
+
+def convolutions(folder, chip):
+    """The weights are operands, so the time includes converting them, as it does the image and the result."""
+    for row in rows(folder / "conv.csv", chip):
+        batch, channels, height, width, filters, groups = sizes(
+            row, "batch in_channels height width out_channels groups"
+        )
+        window, strides, pads, dilations = (
+            tuple(map(int, row[name].split("x"))) for name in ("kernel", "stride", "pads", "dilation")
+        )
+        b = npulab.GraphBuilder()
+        shapes = {"x": (batch, channels, height, width), "w": (filters, channels // groups, *window)}
+        shapes |= {"bias": (filters,)} if row["bias"] == "1" else {}
+        operands = [b.input(name, row["dtype"], shape) for name, shape in shapes.items()]
+        y = b.op("Conv", *operands, strides=strides, pads=pads[::2] + pads[1::2], dilations=dilations, group=groups)
+        yield timed(row, b.build(y=y), chip, "convolution", compiled=False)
+
+
+def models(folder, chip):
+    for row in rows(folder / "model_latency.csv", chip):
+        graph = npulab.load(folder / "models" / f"{row['model']}.onnx", weights=False)
+        shapes = {graph.inputs[0].name: (int(row["batch"]), *map(int, row["input"].split("x")))}
+        cost = npulab.estimate(graph, chip, shapes, precision=row["dtype"], compiled=True)
+        yield Timed(cost, float(row["duration_us"]), row["source"], model=row["model"])
+
+
+TABLES = [attention, w8a8, matmuls, convolutions, models]
+
+
+def coverage(points):
+    """How often a measured time lies in an 80% interval that was taken from the other weights, layouts or models."""
+    groups = defaultdict(list)
+    for point in points:
+        groups[point["test"], point["source"], point["kind"]].append(point)
+    for (test, source, kind), found in groups.items():
+        errors = np.abs(np.log([point["predicted_us"] / point["measured_us"] for point in found]))
+        names = np.array([point["group"] for point in found])
+        if test == "cross-validated" and len(set(names)) > 2:
+            inside = [error <= np.percentile(errors[names != name], 80) for error, name in zip(errors, names)]
+            yield {"source": source, "kind": kind, "rows": len(found), "inside_percent": round(100 * np.mean(inside))}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("chips", nargs="*", default=list(KERNEL_SOURCES))
+    parser.add_argument("--write", action="store_true")
+    parser.add_argument("--csv")
+    args = parser.parse_args()
+    points = Table()
+    for name in args.chips:
+        chip, sources = load_chip(name), KERNEL_SOURCES[name]
+        graphs = [each for table in TABLES for each in table(args.folder, chip)]
+        result = calibrate(sources and args.folder / "kernels.csv", chip, sources, timed=graphs)
+        print(result, Table(coverage(result.points)), sep="\n\n", end="\n\n")
+        points += result.points
+        if args.write:
+            save_chip(result.chip, CHIPS / f"{name}.toml")
+    if args.csv:
+        points.to_csv(args.csv)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Kernels of the vector unit: elementwise ops, reductions, norms and copies."""
