@@ -4,6 +4,7 @@ import npulab.ir.contrib
 import npulab.ir.functions
 import npulab.ir.loop_nest
 import npulab.ir.ops
+import npulab.ir.sharding
 import npulab.ir.tile_program  # noqa: F401
 from npulab.ir.analysis.binding import Shapes, bind_symbols, input_shapes, specialize
 from npulab.ir.analysis.verifier import verify

@@ -17,6 +17,7 @@ from npulab.ir import LEVELS, Graph
 from npulab.passes import device, kernel, tile
 from npulab.passes import graph as graph_level
 from npulab.passes.base import Context, Engine, Pass, schedule
+from npulab.passes.parallel import TensorParallel
 from npulab.support.errors import InputError
 from npulab.support.files import require_content
 
@@ -24,7 +25,14 @@ PassLike: TypeAlias = Pass | type[Pass] | Engine | str | Callable[[Graph], Graph
 
 # Within a stage, engines run in this order.
 ENGINES = (*graph_level.ENGINES, *device.ENGINES, *kernel.ENGINES, *tile.ENGINES)
-_OPTIONAL = (*graph_level.OPTIONAL, *device.OPTIONAL, device.PLAN_MEMORY, *kernel.OPTIONAL, *tile.OPTIONAL)
+_OPTIONAL = (
+    *graph_level.OPTIONAL,
+    *device.OPTIONAL,
+    device.PLAN_MEMORY,
+    *kernel.OPTIONAL,
+    *tile.OPTIONAL,
+    TensorParallel(),
+)
 
 
 def builtin_passes() -> dict[str, Pass]:

@@ -56,6 +56,9 @@ def command(
     keep_list: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write the names of the nodes kept in float32, for ATC.")
     ] = None,
+    devices: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Last of all, shard it over N devices by tensor parallelism.")
+    ] = 1,
     freeze_defaults: options.FreezeOption = False,
     passes: Annotated[
         list[str] | None,
@@ -90,6 +93,10 @@ def command(
         suffix_of(report, ".html")
     if output and path_and_format(output, "write")[1] != ".npug" and to in ("device", "kernel", "tile"):
         raise InputError(f"ONNX cannot hold the {to} level; save it as {Path(output).stem}.npug")
+    if devices > 1 and to != "graph":
+        raise InputError("--devices shards at the graph level, so it cannot go with --to")
+    if devices > 1 and output and path_and_format(output, "write")[1] != ".npug":
+        raise InputError(f"ONNX has no collectives; save a sharded graph as {Path(output).stem}.npug")
     with working("loading"):
         graph, samples = _loaded(model, check, freeze_defaults), [load_arrays(path) for path in inputs or ()]
     if output:
@@ -97,12 +104,13 @@ def command(
     names = options.parse_passes(passes)
 
     from npulab.passes import PassError, optimize
+    from npulab.passes.parallel import TensorParallel
 
     try:
         with working("starting") as show:
             result = optimize(
                 graph,
-                names,
+                [*(names or ["default"]), TensorParallel(devices)] if devices > 1 else names,
                 check,
                 to,
                 chip,

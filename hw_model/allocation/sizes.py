@@ -15,6 +15,7 @@ from npulab.ir.analysis.inference import reinferred
 from npulab.ir.core.definition import definition_of
 from npulab.ir.core.graph import DECOMPOSITION
 from npulab.ir.ops.control import with_typed_bodies
+from npulab.ir.sharding import on_one_device
 from npulab.support.errors import ShapeError
 
 _RESULT_TYPES: Memo[tuple[TensorType, ...]] = Memo()
@@ -22,6 +23,7 @@ _RESULT_TYPES: Memo[tuple[TensorType, ...]] = Memo()
 
 def at_shapes(graph: Graph, shapes: Shapes | None) -> tuple[Graph, frozenset[str]]:
     """Like `specialize` and then `settle`, in one walk. An input without a given shape takes its default value."""
+    graph, shapes = on_one_device(graph, shapes)
     graph = with_frozen_defaults(graph, but=shapes or ())
     fixed = input_shapes(graph, shapes)
     return settle(graph, [replace(v.type, shape=fixed[v.name]) for v in graph.inputs], bind_symbols(graph, fixed))

@@ -41,6 +41,7 @@ class Trait(Flag):
     POOLING = auto()
     ATTENTION = auto()  # has the operands and attributes of ONNX's Attention
     DISCONTINUOUS = auto()  # a tiny change of a float operand can flip the result
+    COLLECTIVE = auto()  # its result comes from the operands of all devices
     CONTROL = auto()  # runs the graphs that it holds
     DECOMPOSED = auto()  # means what the graph of simpler ops in its attribute `decomposition` computes
 

@@ -8,10 +8,12 @@ from npulab.interp import run_node, running
 from npulab.ir import Graph, Node, Trait, has_trait, specialize
 from npulab.ir.analysis.order import without_dead_nodes
 from npulab.ir.ops.control import with_typed_bodies
+from npulab.ir.sharding import SHARDED
 from npulab.passes.base import Context, Pass
 from npulab.passes.device.drop_plan import without_plan
 from npulab.passes.graph.fold_constants import as_constants, evaluated, is_foldable, lacks_data, without_data
 from npulab.passes.rewrite import Replacement, Rewriter, map_subgraphs
+from npulab.support.errors import GraphError
 
 # Fixed shapes make masks and positions constant. A device is better off holding one up to this size than making it.
 _LARGEST_MASK = 2**20
@@ -23,6 +25,10 @@ class FixShapes(Pass):
 
     name = "fix-shapes"
     exact = True
+
+    def precheck(self, graph: Graph, context: Context) -> None:
+        if any(node.op == SHARDED for node in graph.nodes):
+            raise GraphError("the graph is sharded, and a chip runs only Sharding.of(graph).device()")
 
     def run(self, graph: Graph, context: Context) -> Graph:
         return _settled(specialize(without_plan(graph), context.shapes), context)

@@ -318,3 +318,14 @@ def test_max_error_accepts_a_stated_loss(cli):
     onnx.save(sketch(F, "s = Add(x, $300.0) h = Cast<to=10>(s) t = Cast<to=1>(h) y = Sub(t, $300.0)"), "half.onnx")
     line = "check", "wide.onnx", "half.onnx", "--range", "x=-4:4"
     assert [cli(*line, *more)[0] for more in ((), ("--max-error", 0.5), ("--max-error", -1))] == [1, 0, 2]
+
+
+def test_opt_shards_last_and_saves_what_only_npug_can_hold(cli):
+    b, weight = npulab.GraphBuilder(), np.arange(32, dtype="float32").reshape(4, 8)
+    npulab.save(b.build(y=b.op("MatMul", b.input("x", "float32", (3, 4)), weight)), "linear.onnx")
+    status, out, _ = cli("opt", "linear.onnx", "-p", "identities", "--devices", 2, "-o", "two.npug")
+    assert status == 0 and "equivalent" in next(line for line in out.splitlines() if line.startswith("tensor-parallel"))
+    assert np.array_equal(npulab.run(npulab.load("two.npug"), {"x": np.eye(3, 4, dtype="float32")})["y"], weight[:3])
+    for flags, message in [((3,), "does not divide"), ((2, "-o", "two.onnx"), ".npug"), ((2, "--to", "tile"), "--to")]:
+        status, _, err = cli("opt", "linear.onnx", "-p", "identities", "--devices", *flags)
+        assert status == 2 and message in err

@@ -43,7 +43,7 @@ def chain(*ops, shape=(512, 512), dtype="float16"):
 
 def test_every_tensor_op_has_a_case():
     assert {each.op for each in CASES} | {"If", "Loop", "Scan"} == {
-        n for n, op in OPS.items() if op.level == "graph" and Trait.DECOMPOSED not in op.traits
+        n for n, op in OPS.items() if op.level == "graph" and not op.traits & (Trait.DECOMPOSED | Trait.COLLECTIVE)
     }
 
 

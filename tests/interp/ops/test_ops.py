@@ -17,7 +17,7 @@ from npulab.ir.core import dtypes
 from npulab.support.errors import ExecutionError, ShapeError
 
 # These families have test files of their own.
-TESTED_ELSEWHERE = ("conv", "pool", "control", "cann")
+TESTED_ELSEWHERE = ("conv", "pool", "control", "cann", "collective")
 NAN, INF = np.nan, np.inf
 SPECIAL = np.float32([NAN, INF, -INF, 0, -0.0, 1, -1, 0.5, -0.5, 2.5, -3, 100, -100, 1e20, -1e20, 3e38, -3e38])
 LEFT, RIGHT = (grid.ravel() for grid in np.meshgrid(SPECIAL[:11], SPECIAL[:11]))
