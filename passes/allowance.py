@@ -42,15 +42,13 @@ class Allowance:
         first, last = self.opsets
         if last is None:
             return True
-        count = 0
-        for node in added:
-            needed, nodes = Node.onnx_spelling(node, first) or (first, 1)
-            count += nodes
-            if needed > last:
-                if node.op != replaced.op:
-                    self._wanted[needed, node.op].add(node.operands[0].name)
-                return False
-        return count <= max(len(added), dropped)
+        needs = {node: (Node.onnx_spelling(node, first) or (first,))[0] for node in added}
+        if late := next((node for node in added if needs[node] > last), None):
+            if late.op != replaced.op:
+                self._wanted[needs[late], late.op].add(late.operands[0].name)
+            return False
+        opset = max(needs.values(), default=first)  # the one in which the model is then saved
+        return sum((Node.onnx_spelling(node, opset) or (opset, 1))[1] for node in added) <= max(len(added), dropped)
 
     def spend(self, size: int) -> bool:
         """Take so many bytes, if they are left. What a rewrite saves gives back only what others have taken."""

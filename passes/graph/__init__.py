@@ -3,6 +3,7 @@
 from npulab.passes.base import Engine, Pass, Stage
 from npulab.passes.graph.add_zero import AddZero
 from npulab.passes.graph.algebra import Algebra
+from npulab.passes.graph.attention import Attention
 from npulab.passes.graph.broadcasts import Broadcasts
 from npulab.passes.graph.casts import Casts
 from npulab.passes.graph.common_subexpressions import CommonSubexpressions
@@ -40,7 +41,10 @@ _INTO_LAYERS = (FoldPad(), Gemm(), FoldAffine(), AddZero())
 ENGINES = (
     Engine(
         "graph",
-        {Stage.INITIALIZE: [DeadCode()], Stage.ORIGINAL_GRAPH: (*_CLEAN_UP, *_RECOVERY, *_CHAINS, *_INTO_LAYERS)},
+        {
+            Stage.INITIALIZE: [DeadCode()],
+            Stage.ORIGINAL_GRAPH: (*_CLEAN_UP, *_RECOVERY, *_CHAINS, Attention(), *_INTO_LAYERS),
+        },
     ),
 )
 # Passes that no engine runs, but a user may ask for.

@@ -94,7 +94,7 @@ def agrees(graph, x, expected, path):
     [
         (Mlp, VECTORS, "layers.1.kernel", "layers.0/MatMul", {"Gelu"}),
         (Cnn, IMAGES, "norm.var", "second/Conv", {"Conv"}),
-        (Block, TOKENS, "attention.query.bias", "attention.out/MatMul", {"Gelu", "LayerNormalization", "Softmax"}),
+        (Block, TOKENS, "attention.query.bias", "attention.out/MatMul", {"Gelu", "LayerNormalization", "Attention"}),
     ],
 )
 def test_nnx(cls, x, weight, node, fused, tmp_path):

@@ -1,0 +1,203 @@
+"""Recovers Attention from the pieces that PyTorch and Flax export."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from npulab.ir import Dim, Graph, Node, Value, dims
+from npulab.ir.contrib.heads import TOKENS_AND_HEADS
+from npulab.ir.core import dtypes
+from npulab.passes.base import Context
+from npulab.passes.graph.attention_masks import added_mask, is_additive, seen_keys
+from npulab.passes.graph.attention_pieces import Heads, Scores, heads_of, scores_of, softmax_of
+from npulab.passes.graph.matching import reshape_target
+from npulab.passes.graph.reshapes import Reshapes
+from npulab.passes.graph.tensor_rewrite import TensorRewrite
+from npulab.passes.graph.transposes import Transposes, permutation
+from npulab.passes.rewrite import Replacement, Rewriter
+
+_SWAPPED = (0, 1, 3, 2, 4)
+
+
+class _NoForm(Exception):
+    """The pieces are those of an attention, but the op cannot spell it."""
+
+
+@dataclass(frozen=True)
+class Attention(TensorRewrite):
+    """Fuse `softmax(q @ k * scale + mask) @ v`, with its shared heads, its cap and its causal mask."""
+
+    name = "attention"
+    repeats = False
+    changes_special_values = True  # a query that sees no key gives zeros, where the pieces give NaN
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        fused = super().run(graph, context)
+        for tidy in (Transposes(), Reshapes()) * 2 if fused is not graph else ():
+            fused = tidy.run(fused, context)
+        return fused
+
+    def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
+        if node.op != "MatMul" or node.output.dtype not in dtypes.REALS - {dtypes.FLOAT64}:
+            return None
+        softmax = softmax_of(node.operands[0], rw) if node.operands[0].rank in (3, 4) else None
+        if softmax is None:
+            return None
+        widening = rw.producer(softmax.operands[0], "Cast", sole_use=True)
+        scores = scores_of((widening or softmax).operands[0], rw)
+        if not scores or scores.product.output.dtype != node.output.dtype:
+            return None
+        operands, weights = (*scores.product.operands, *node.operands), node.operands[0]
+        is_viewed = scores.shape != scores.product.output.shape or softmax.output.shape != weights.shape
+        if any(each.rank != weights.rank for each in operands):
+            return None
+        if is_viewed and weights.shape != scores.product.output.shape:
+            return None
+        precision = None if softmax.output.dtype == node.output.dtype else dtypes.CODES[softmax.output.dtype]
+        try:
+            return _fused(node, scores, {"softmax_precision": precision, "softcap": scores.softcap}, rw)
+        except _NoForm:
+            return None
+
+
+def _fused(node: Node, scores: Scores, attrs: dict[str, Any], rw: Rewriter) -> Value:
+    folding = _folding(scores)
+    query, key, value = (*scores.product.operands, node.operands[1])
+    if node.output.rank == 3:
+        key, value = (rw.op("Unsqueeze", each, [1]) for each in (key, value))
+    q = heads_of(_unfolded(query, scores, folding, rw), rw, shared=False)
+    k, v = heads_of(key, rw, is_key=True), heads_of(value, rw, scaled=False)
+    if k.shape[1] != v.shape[1]:
+        k, v = heads_of(key, rw, is_key=True, shared=False), heads_of(value, rw, scaled=False, shared=False)
+    heads, groups = q.shape[1], k.shape[1]
+    batches = {each.shape[0] for each in (q, k, v)}
+    if type(heads) is not int or type(groups) is not int or groups != v.shape[1] or not groups or heads % groups:
+        raise _NoForm
+    if (len(batches) > 1 and 1 in batches) or 0 in (*q.shape, *k.shape, *v.shape):
+        raise _NoForm
+    attrs["scale"] = float(np.float32(scores.scale * q.factor * k.factor))
+
+    readers = rw.graph.consumers.get(node.output.name, ())
+    is_merged = readers and all(each.op == "Transpose" and permutation(each) == TOKENS_AND_HEADS for each in readers)
+    are_sequences = is_merged and all(
+        each.perm == TOKENS_AND_HEADS and type(each.shape[3]) is int for each in (q, k, v)
+    )
+    if are_sequences:
+        attrs |= {"q_num_heads": heads, "kv_num_heads": groups}
+    operands = [_as_sequence(each, rw) if are_sequences else _as_heads(each, rw) for each in (q, k, v)]
+    y: Value = rw.add("Attention", [*operands, _mask(scores, folding, operands, attrs, rw)], attrs).output
+    if are_sequences:
+        y = rw.op("Transpose", rw.op("Reshape", y, [0, 0, heads, v.shape[3]]), perm=TOKENS_AND_HEADS)
+    if node.output.rank == 3:
+        return rw.add("Squeeze", [y, [1]]).output
+    if folding:
+        y = _reshaped(y, (*scores.shape[:2], *(scores.shape[axis] for axis in folding), v.shape[3]), rw)
+        y = rw.op("Transpose", y, perm=_SWAPPED) if folding == (3, 2) else y
+        y = _reshaped(y, node.output.shape or (), rw)
+    return y
+
+
+def _folding(scores: Scores) -> tuple[int, int] | None:
+    """JAX multiplies the heads that share their keys as one matrix. Then: the axes of those heads, and of tokens."""
+    product, shape = scores.product.output.shape or (), scores.shape
+    if shape == product:
+        return None
+    if (len(product), len(shape)) != (4, 5) or shape[:2] != product[:2]:
+        raise _NoForm
+    # Either reading is right, as the masks are arranged to fit it. But only one can be causal.
+    masks = [((1,) * 5 + (step.value.shape or ()))[-5:] for step in scores.masking]
+    tokens = max((2, 3), key=lambda axis: (shape[axis] == shape[4], any(mask[axis] != 1 for mask in masks)))
+    return 5 - tokens, tokens
+
+
+def _unfolded(query: Value, scores: Scores, folding: tuple[int, int] | None, rw: Rewriter) -> Value:
+    if folding is None:
+        return rw.add("Unsqueeze", [query, [1]]).output if query.rank == 3 else query
+    return _with_one_axis_of_heads(_reshaped(query, (*scores.shape[:4], (query.shape or ())[3]), rw), folding, rw)
+
+
+def _with_one_axis_of_heads(x: Value, folding: tuple[int, int], rw: Rewriter) -> Value:
+    x = rw.op("Transpose", x, perm=_SWAPPED) if folding == (3, 2) else x
+    shape = x.shape or ()
+    return _reshaped(x, (shape[0], dims.product(shape[1:3]), *shape[3:]), rw)
+
+
+def _reshaped(x: Value, shape: Sequence[Dim], rw: Rewriter) -> Value:
+    if (target := reshape_target(x, shape)) is None:
+        raise _NoForm
+    return rw.add("Reshape", [x, target[0]], {"allowzero": target[1]}).output
+
+
+def _as_heads(heads: Heads, rw: Rewriter) -> Value:
+    is_in_order = list(heads.perm) == sorted(heads.perm)
+    return heads.source if is_in_order else rw.add("Transpose", [heads.source], {"perm": heads.perm}).output
+
+
+def _as_sequence(heads: Heads, rw: Rewriter) -> Value:
+    return rw.add("Reshape", [heads.source, [0, 0, dims.product(heads.shape[1::2])]]).output
+
+
+def _masks_made(graph: Graph) -> dict[object, Value]:
+    return {}
+
+
+def _mask(
+    scores: Scores, folding: tuple[int, int] | None, operands: Sequence[Value], attrs: dict[str, Any], rw: Rewriter
+) -> Value | None:
+    """The op's mask, which layers share. What it means goes into `attrs`."""
+    if not scores.masking or _is_implied(scores, folding, attrs, rw):
+        return None
+    if not all(map(is_additive, scores.masking)):
+        raise _NoForm
+    assert rw.context.allowance is not None
+    opset = rw.context.allowance.opsets.first
+    attrs["broadcasts_mask"] = int(opset < 24)
+    steps = tuple((value.name, fill and fill.data.tobytes(), swap) for value, fill, swap in scores.masking)  # type: ignore[union-attr]
+    made, key = rw.once(_masks_made), (steps, scores.shape, folding)
+    if key not in made or None in scores.shape or not rw.is_live(made[key]):
+        mask = added_mask(scores.masking, rw)
+        if folding:
+            shape = ((1,) * 5 + (mask.shape or ()))[-5:]
+            if (shape[1], shape[folding[0]]) != (1, 1):
+                if not all(type(size) is int for size in scores.shape[1:4]):
+                    raise _NoForm
+                mask = rw.op("Expand", mask, [1, *scores.shape[1:4], 1])
+            mask = _with_one_axis_of_heads(_reshaped(mask, ((1,) * 5 + (mask.shape or ()))[-5:], rw), folding, rw)
+        elif scores.product.output.rank == mask.rank == 3:
+            mask = rw.op("Unsqueeze", mask, [1])
+        made[key] = _for_runtimes(mask, operands[0], operands[1], rw) if opset else mask
+    return made[key]
+
+
+def _is_implied(scores: Scores, folding: tuple[int, int] | None, attrs: dict[str, Any], rw: Rewriter) -> bool:
+    """Whether the only mask hides nothing, or just the future.
+
+    Beside padding, a causal mask must stay: a query that sees no key then weighs all keys alike, the later ones too.
+    """
+    seen = seen_keys(scores.masking[0], scores.product.output.dtype, rw) if len(scores.masking) == 1 else None
+    if seen is None or seen.all():
+        return seen is not None
+    seen = seen.reshape((1,) * (len(scores.shape) - seen.ndim) + seen.shape)
+    axis = folding[1] if folding else -2
+    if (seen.shape[axis], seen.shape[-1]) != (scores.shape[axis], scores.shape[-1]):
+        return False
+    seen = np.moveaxis(seen, axis, -2)
+    attrs["is_causal"] = int((seen == np.tri(seen.shape[-2], seen.shape[-1], dtype=np.bool_)).all())
+    return bool(attrs["is_causal"])
+
+
+def _for_runtimes(mask: Value, query: Value, key: Value, rw: Rewriter) -> Value:
+    """onnxruntime wants a row for each query, and takes the lowest finite number for minus infinity."""
+    lowest = np.array(dtypes.info(mask.dtype).min, mask.dtype)
+    mask = rw.add("Where", [rw.op("Equal", mask, lowest), np.nextafter(lowest, np.zeros_like(lowest)), mask]).output
+    lengths = [(each.shape or ())[-2] for each in (query, key)]
+    if None not in lengths and list((mask.shape or ())[-2:]) == lengths:
+        return mask
+    if all(type(size) is int for size in lengths):
+        return rw.add("Expand", [mask, lengths]).output
+    sizes = (rw.op("Shape", each, start=-2, end=-1) for each in (query, key))
+    return rw.add("Expand", [mask, rw.op("Concat", *sizes, axis=0)]).output

@@ -1,0 +1,118 @@
+"""Turns what a model does to its scores, between their scale and the softmax, into the mask of an Attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npulab.ir import Array, DType, Graph, Node, Trait, Value, has_trait
+from npulab.ir.core import dtypes
+from npulab.passes.graph.matching import scalar
+from npulab.passes.rewrite import Rewriter
+
+# A score is lost in a sum with this, in float64 too.
+_ABSORBING = 1e30
+_MOST_ELEMENTS = 2**26
+_DEPTH = 24
+
+
+class Masking(NamedTuple):
+    """One step: `scores + value`, or with a fill `Where(value, scores, fill)`, whose arms may be swapped."""
+
+    value: Value
+    fill: Value | None = None
+    is_swapped: bool = False
+
+
+def is_additive(step: Masking) -> bool:
+    """Whether adding the fill is as good as putting it in a score's place, even in a row that is all masked."""
+    return step.fill is None or scalar(step.fill) <= -_ABSORBING
+
+
+def added_mask(steps: Sequence[Masking], rw: Rewriter) -> Value:
+    """What the steps add to the scores between them."""
+    total: Any = None
+    for value, fill, is_swapped in steps:
+        if fill is None:
+            total = value if total is None else rw.op("Add", total, value)
+        else:
+            arms = total or rw.constant(0, fill.dtype), rw.constant(scalar(fill), fill.dtype)
+            total = rw.op("Where", value, *(arms[::-1] if is_swapped else arms))
+    return total  # type: ignore[no-any-return]
+
+
+def seen_keys(step: Masking, dtype: DType, rw: Rewriter) -> Array | None:
+    """Which scores a step leaves as they are, if that is the same in every run, and it puts all others out of sight."""
+    array, hidden = _known(step.value, rw), -min(_ABSORBING, float(dtypes.info(dtype).max) / 2)
+    if array is None:
+        return None
+    if step.fill:
+        return array != step.is_swapped if scalar(step.fill) <= hidden else None
+    return array == 0 if ((array == 0) | (array <= hidden)).all() else None
+
+
+def _sliced(node: Node, x: Array, starts: Array, ends: Array, axes: Any = None, steps: Any = None) -> Array | None:
+    if steps is not None and (steps < 0).any():
+        return None
+    cuts = [slice(None)] * x.ndim
+    for at, axis in enumerate(range(len(starts)) if axes is None else axes):
+        cuts[axis] = slice(starts[at], ends[at], None if steps is None else steps[at])
+    return x[tuple(cuts)]
+
+
+def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda node, *arrays: function(*arrays)
+
+
+# The ops of which exporters make masks, in NumPy: costing a model must not start JAX.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Less": _plain(np.less),
+    "LessOrEqual": _plain(np.less_equal),
+    "Equal": _plain(np.equal),
+    "Greater": _plain(np.greater),
+    "GreaterOrEqual": _plain(np.greater_equal),
+    "Where": _plain(np.where),
+    "And": _plain(np.logical_and),
+    "Or": _plain(np.logical_or),
+    "Not": _plain(np.logical_not),
+    "Add": _plain(np.add),
+    "Sub": _plain(np.subtract),
+    "Mul": _plain(np.multiply),
+    "Range": lambda node, *bounds: np.arange(*(each.item() for each in bounds)),
+    "Cast": lambda node, x: x,
+    "Expand": lambda node, x, shape: x,
+    "ConstantOfShape": lambda node, shape: 0 if node.attrs["value"] is None else node.attrs["value"].reshape(()),
+    "Transpose": lambda node, x: x.transpose(node.attrs["perm"]),
+    "Trilu": lambda node, x, k=None: (np.triu if node.attrs["upper"] else np.tril)(x, 0 if k is None else k.item()),
+    "Slice": _sliced,
+}
+
+
+def _memory(graph: Graph) -> dict[Value, Array | None]:
+    return {}
+
+
+def _known(value: Value, rw: Rewriter, depth: int = _DEPTH) -> Array | None:
+    """A value that no input changes, though it was too large to fold."""
+    if value.data is not None or not value.type.is_static or value.type.size > _MOST_ELEMENTS:
+        return value.data
+    if value.elements and all(isinstance(each, int | float) for each in value.elements):
+        return np.array(value.elements, value.dtype).reshape(value.type.static_shape)
+    memory, node = rw.once(_memory), rw.producer(value)
+    if value not in memory and node and depth and (node.op in _FUNCTIONS or has_trait(node, Trait.VIEW)):
+        memory[value] = _computed(node, [each and _known(each, rw, depth - 1) for each in node.inputs])
+    return memory.get(value)
+
+
+def _computed(node: Node, arrays: Sequence[Any]) -> Array | None:
+    if any(value and array is None for value, array in zip(node.inputs, arrays)):
+        return None
+    shape = node.output.type.static_shape
+    with np.errstate(all="ignore"):
+        found = _FUNCTIONS[node.op](node, *arrays) if node.op in _FUNCTIONS else arrays[0].reshape(shape)
+        if found is None or (node.op == "Range" and np.size(found) != math.prod(shape)):
+            return None
+        return np.broadcast_to(np.asarray(found).astype(node.output.dtype), shape)
