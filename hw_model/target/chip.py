@@ -62,6 +62,11 @@ class Chip:
     # A file may leave these out.
     cube_depth_hf32: float = 0  # for float32 operands that may be rounded to 11 bits of fraction; 0 without that mode
     missing_dtypes: tuple[str, ...] = ()
+    # The links between devices, in one direction. A chip without them takes no collectives.
+    link_gb_per_s: float = 0  # from one device to all others
+    pair_gb_per_s: float = 0  # from one device to one other
+    link_devices: int = 0  # in one server
+    remote_gb_per_s: float = 0  # from one device to those in other servers
     coefficients: Coefficients = field(default_factory=Coefficients)
     fitted_on: str = ""  # the name of the chip whose measurements gave the coefficients
     accuracy: tuple[Accuracy, ...] = ()

@@ -13,7 +13,7 @@ from npulab.support.text import html_table, spell_bytes, text_table
 
 # Named quantities, each a number or an array with an element for every candidate tiling.
 Columns: TypeAlias = dict[str, Any]
-PIPES = ("mte2", "mte1", "cube", "vector", "fixpipe", "mte3")
+PIPES = ("mte2", "mte1", "cube", "vector", "fixpipe", "mte3", "link")
 
 
 class FitError(NpulabError):

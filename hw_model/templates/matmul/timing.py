@@ -101,7 +101,7 @@ class MatmulTemplate(MatmulNest):
             "mte1_cycles": k * size * (all_rows / chip.l0a_rate + all_columns / chip.l0b_rate),
             "loaded": a + b,
             "bursts": sum(bursts for _, _, bursts in operands),
-            "misaligned": sum(nbytes * _misalignment(pitch, chip) for nbytes, pitch, _ in operands),
+            "misaligned": sum(nbytes * misalignment(pitch, chip) for nbytes, pitch, _ in operands),
             "aliased": sum(nbytes for nbytes, pitch, _ in operands if pitch % _ALIASING_BYTES == 0),
             "thin_depth": depth * min(work.n / _THIN_COLUMNS, 1) * (work.m < CUBE_ROWS and is_b_plain) * t["split_k"],
             "stored": elements * np.where(is_split, accumulator_bytes(work.dtype), width(work.out_dtype)),
@@ -136,7 +136,7 @@ class MatmulTemplate(MatmulNest):
         return times | {"vector": np.maximum(times["vector"], widening)}
 
 
-def _misalignment(pitch: float, chip: Chip) -> float:
+def misalignment(pitch: float, chip: Chip) -> float:
     """The part of the rows that start in the middle of a line. Rows within one line lie together anyway."""
     line = chip.gm_line_bytes
     return 0.0 if pitch <= line else (1 - math.gcd(int(pitch), line) / line) ** 2
