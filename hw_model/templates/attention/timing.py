@@ -35,6 +35,7 @@ class AttentionTemplate(AttentionNest):
         "attention_gm_efficiency": Effect(0.8, 0.1, 1),
         "interleaved_heads": Effect(0.1, 0.001, 2),  # extra time to fetch one of several key heads for shared use
         "attention_tile_cycles": Effect(1000, 10, 30000),  # to start and to finish a tile
+        "decode_tile_cycles": Effect(1000, 10, 30000),  # the same in the vendor's other kernel, for a few queries
         "attention_step_cycles": Effect(50, 1, 5000),  # for the two units to hand over, in each step
         "attention_row_cycles": Effect(30, 0.1, 500),  # of the vector unit, to start and to finish a row
         "attention_softmax_factor": Effect(1.0, 0.1, 10),  # the vendor's arithmetic against our recipe for it
@@ -64,6 +65,7 @@ class AttentionTemplate(AttentionNest):
         return {
             "cores": t["cores"],
             "waves": t["waves"],
+            "decodes": work.queries < CUBE_ROWS,
             "steps": part * t["steps"],
             "rows": part * rows * t["split_keys"] / units * max(work.value_size / (chip.vector_bytes / 2), 0.5),
             "cube_cycles": part * t["scores"] * padding * depth / (CUBE_ROWS**2 * chip.cube_depth(work.dtype)),
@@ -94,7 +96,8 @@ class AttentionTemplate(AttentionNest):
         traffic = c["cold"] + k.interleaved_heads * c["interleaved"] + spilled
         bus = traffic / (chip.gm_gb_per_s * 1e3 * k.attention_gm_efficiency)
         mte2 = np.maximum(c["loaded"] / (chip.l2_read_rate * clock * k.attention_l2_efficiency), bus)
-        waiting = (k.attention_tile_cycles * c["waves"] + k.attention_step_cycles * c["steps"]) / clock
+        tile_cycles = np.where(c["decodes"], k.decode_tile_cycles, k.attention_tile_cycles)
+        waiting = (tile_cycles * c["waves"] + k.attention_step_cycles * c["steps"]) / clock
         arithmetic = np.maximum(np.maximum(cube, mte1), vector) + waiting
         loss = np.where(c["double_buffer"], k.attention_overlap_loss, 1)
         body = np.maximum(arithmetic, mte2) + loss * np.minimum(arithmetic, mte2)
