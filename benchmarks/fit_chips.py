@@ -23,6 +23,8 @@ KERNEL_SOURCES = {
     "950pr": {"cann-bench": "cold"},
     "310p": None,
 }
+# These are other kernels than the vendor's current ones, or do not say which kernels their times cover.
+TRANSFER = ("attention: cann-bench-tilelang", "convolution: kernelbench")
 
 
 def rows(path, chip):
@@ -122,6 +124,23 @@ def coverage(points):
             yield {"source": source, "kind": kind, "rows": len(found), "inside_percent": round(100 * np.mean(inside))}
 
 
+def transfer(folder, chip):
+    groups = defaultdict(list)
+    for each in (*attention(folder, chip), *convolutions(folder, chip)):
+        groups[each.source].append(each)
+    for source in sorted(groups.keys() & TRANSFER):
+        found = groups[source]
+        median, p90 = np.percentile([100 * abs(t.estimate.latency_us / t.duration_us - 1) for t in found], [50, 90])
+        inside = [t.estimate.interval_us[0] <= t.duration_us <= t.estimate.interval_us[1] for t in found]
+        yield {
+            "source": source,
+            "rows": len(found),
+            "median": median,
+            "p90": p90,
+            "inside_percent": 100 * np.mean(inside),
+        }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
@@ -132,9 +151,9 @@ def main():
     points = Table()
     for name in args.chips:
         chip, sources = load_chip(name), KERNEL_SOURCES[name]
-        graphs = [each for table in TABLES for each in table(args.folder, chip)]
-        result = calibrate(sources and args.folder / "kernels.csv", chip, sources, timed=graphs)
-        print(result, Table(coverage(result.points)), sep="\n\n", end="\n\n")
+        fitted = [each for table in TABLES for each in table(args.folder, chip) if each.source not in TRANSFER]
+        result = calibrate(sources and args.folder / "kernels.csv", chip, sources, timed=fitted)
+        print(result, Table(coverage(result.points)), Table(transfer(args.folder, result.chip)), sep="\n\n", end="\n\n")
         points += result.points
         if args.write:
             save_chip(result.chip, CHIPS / f"{name}.toml")

@@ -31,6 +31,17 @@ BUILT_IN = tuple(sorted(path.stem for path in FOLDER.glob("*.toml")))
 _ALIASES = {"310p3": "310p", "910c": "a3", "91093": "a3", "950pr9589": "950pr"}
 _UNITS = {"": 1, "b": 1, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _SECTIONS = ("version", "name", "base", "fitted_on", "digest", "coefficients", "accuracy", "sources")
+# Coefficients of version 2, each with the one that stood for its effect too in version 1.
+_SPLIT_OFF = {
+    "blocked_gm_efficiency": "cube_gm_efficiency",
+    "conv_efficiency": "cube_efficiency",
+    "conv_gm_efficiency": "cube_gm_efficiency",
+    "conv_launch_us": "cube_launch_us",
+    "norm_row_cycles": "reduce_row_cycles",
+    "trans_data_factor": "transpose_factor",
+    "trans_data_setup_us": "transpose_setup_us",
+    "trans_filters_factor": "transpose_factor",
+}
 _NEEDED_PATHS = ("gm->l1", "l1->l0a", "l1->l0b", "gm->ub", "ub->gm")
 
 
@@ -100,8 +111,7 @@ def _read(path: Path) -> Chip:
 
 
 def _from_table(table: dict[str, Any], stem: str) -> Chip:
-    # Version 2 only added figures and coefficients, and what a file leaves out means what it did without them.
-    if str(table.get("version", VERSION)) not in map(str, range(1, VERSION + 1)):
+    if (version := str(table.get("version", 1))) not in map(str, range(1, VERSION + 1)):
         raise InputError(f"it has version {table['version']!r}, and this npulab reads versions 1 to {VERSION}")
     _require_known(table, (*FIGURES, *_SECTIONS), "field")
     for section in ("coefficients", "sources"):
@@ -126,6 +136,10 @@ def _from_table(table: dict[str, Any], stem: str) -> Chip:
     fitted_on = str(table.get("fitted_on", fitted_on))
     if fitted_on == name and table.get("digest") not in (None, _digest(figures | effects)):
         fitted_on = f"{name} before its file was edited"
+    if version == "1":
+        effects = {new: effects[old] for new, old in _SPLIT_OFF.items() if old in effects} | effects
+        if "cube_depth_float32" in figures:  # it was the rate of convolutions too
+            chip = replace(chip, cube_depth_hf32=figures.get("cube_depth_hf32", 0))
     return replace(
         chip,
         coefficients=chip.coefficients | effects,

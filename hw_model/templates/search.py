@@ -71,8 +71,8 @@ def search(
     work: Work, chip: Chip, warm: Sequence[float] = (), tiling: Tiling | None = None, whole_rows: bool = False
 ) -> Search:
     template = template_of(work)
-    if chip.missing_dtypes and work.dtype.name in chip.missing_dtypes:
-        raise InputError(f"{chip.name} has no {work.dtype.name}; convert the graph, or price it on another chip")
+    if chip.missing_dtypes and (lacking := {dtype.name for dtype in template.dtypes(work)} & {*chip.missing_dtypes}):
+        raise InputError(f"{chip.name} has no {min(lacking)}; convert the graph, or price it on another chip")
     if tiling is not None and not isinstance(tiling, template.tiling_type):
         raise InputError(f"this kernel takes a {template.tiling_type.__name__}, not {type(tiling).__name__}")
     if tiling and (tiling.cores or 0) > (cores := template.all_cores(chip)):

@@ -13,6 +13,7 @@ from npulab.hw_model.target.chip import ALIGNMENT, Chip
 from npulab.hw_model.target.coefficients import EFFECTS, Effect
 from npulab.hw_model.templates.kernel_cost import Columns
 from npulab.hw_model.templates.work import Tiling, Work
+from npulab.ir import DType
 from npulab.support.errors import InputError
 
 W = TypeVar("W", bound=Work)
@@ -76,6 +77,10 @@ class Template(ABC, Generic[W, T]):
     @abstractmethod
     def times(self, c: Columns, chip: Chip) -> Columns:
         """Microseconds for "latency", "launch" and the pipes in use, and the "memory_bytes" that L2 lets through."""
+
+    def dtypes(self, work: W) -> list[DType]:
+        """Those that the chip must have."""
+        return [work.dtype, getattr(work, "out_dtype", work.dtype)]
 
     def cube_flops(self, work: W, chip: Chip) -> float | None:
         """The cube's peak operations a second on this work, or None if it does not use the cube."""

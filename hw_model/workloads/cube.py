@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from itertools import starmap
 
 from npulab.hw_model.templates.convolution.work import Convolution
 from npulab.hw_model.templates.matmul.work import Matmul
-from npulab.hw_model.templates.vector.instructions import TRANS_DATA
+from npulab.hw_model.templates.vector.instructions import PACK_GROUPS, TRANS_DATA, TRANS_FILTERS
 from npulab.hw_model.templates.vector.work import Stream, VectorKernel
 from npulab.hw_model.workloads.launch import Launch, logical, named
 from npulab.hw_model.workloads.vector import flat_kernel, unknown
@@ -75,9 +76,12 @@ def convolution(node: Node) -> list[Launch]:
 
 def with_conversions(launch: Launch, result: Value) -> list[Launch]:
     """A convolution reads and writes blocks, so plain tensors are converted round it, and a constant beforehand."""
-    plain = [value for value in launch.reads[:2] if value and not is_blocked(value) and not value.is_constant]
-    return [*map(_conversion, plain), launch, *([] if is_blocked(result) else [_conversion(result)])]
+    assert isinstance(launch.work, Convolution)
+    steps = TRANS_DATA, PACK_GROUPS if launch.work.groups > 1 else TRANS_FILTERS
+    plain = [(v, step) for v, step in zip(launch.reads, steps) if v and not is_blocked(v) and not v.is_constant]
+    after = [] if is_blocked(result) else [_conversion(result, TRANS_DATA)]
+    return [*starmap(_conversion, plain), launch, *after]
 
 
-def _conversion(value: Value) -> Launch:
-    return Launch("movement", flat_kernel([value], [value], [TRANS_DATA]), [value], part="TransData")
+def _conversion(value: Value, step: str) -> Launch:
+    return Launch("movement", flat_kernel([value], [value], [step]), [value], part="TransData")

@@ -6,7 +6,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from npulab.hw_model.templates.vector.instructions import RAGGED_TRANSPOSE, ROW_MOVE, SHORT_RUN, TRANS_DATA, TRANSPOSE
+from npulab.hw_model.templates.vector.instructions import (
+    RAGGED_TRANSPOSE,
+    ROW_MOVE,
+    SHORT_RUN,
+    TRANS_DATA,
+    TRANS_FILTERS,
+    TRANSPOSE,
+)
 from npulab.hw_model.templates.vector.work import Stream, VectorKernel
 from npulab.hw_model.templates.work import CUBE_ROWS
 from npulab.hw_model.workloads.launch import Launch, describes, logical
@@ -96,7 +103,8 @@ def trans_data(node: Node) -> list[Launch]:
     if formats & {"FRACTAL_NZ", "NHWC"} and formats & set(BLOCKED_FORMATS):
         work = replace(work, writes=_with_runs(work.writes, [16 * blocked.type.static_shape[-1]]))
     elif len(formats) > 1:
-        work = replace(work, ops=((TRANS_DATA, Stream(blocked.dtype)),))
+        step = TRANS_FILTERS if "FRACTAL_Z" in formats else TRANS_DATA
+        work = replace(work, ops=((step, Stream(blocked.dtype)),))
     return [Launch("movement", work, [x])]
 
 

@@ -29,7 +29,6 @@ class ConvolutionTemplate(ConvolutionNest):
         "conv_gm_efficiency": Effect(0.8, 0.1, 1),
         "conv_tile_cycles": Effect(300, 10, 10000),  # to set up the windows of one tile
         "unfold_slowdown": Effect(1.2, 1, 10),  # of unfolding windows into L0A, against a plain copy
-        "grouped_setup_us": Effect(5.0, 0.01, 100),  # to pack the weights of narrow groups into blocks
     }
 
     def cube_flops(self, work: Convolution, chip: Chip) -> float:
@@ -67,7 +66,6 @@ class ConvolutionTemplate(ConvolutionNest):
             "loaded": waves * pixels * channels * size + columns * depth,
             "stored": elements * width(work.out_dtype),
             "written": work.written_bytes,
-            "packs_groups": t["groups"] > 1,
             "double_buffer": t["double_buffer"],
             "double_l0c": t["double_l0c"],
         }
@@ -85,7 +83,7 @@ class ConvolutionTemplate(ConvolutionNest):
             cube=(c["cube_cycles"] / k.conv_efficiency + k.cube_step_cycles * c["l0_steps"] + setup) / clock,
             feed=feed,
             gm_efficiency=k.conv_gm_efficiency,
-            launch_us=k.conv_launch_us + k.grouped_setup_us * c["packs_groups"],
+            launch_us=k.conv_launch_us,
         )
 
 

@@ -60,8 +60,8 @@ FACTORS = {
 }
 # A transpose in UB; one whose sides are no multiples of 16; and the two kinds of run that transposes leave.
 TRANSPOSE, RAGGED_TRANSPOSE, SHORT_RUN, ROW_MOVE = TRANSPOSING = "Transpose", "RaggedTranspose", "ShortRun", "RowMove"
-# A change of layout that brings the channels innermost, or back. The vendor has kernels for just that.
-TRANS_DATA = "TransData"
+# The vendor's kernels that change a layout: of images, of filters, and of filters whose groups then share blocks.
+TRANS_DATA, TRANS_FILTERS, PACK_GROUPS = CONVERTING = "TransData", "TransFilters", "PackGroups"
 
 
 def is_known(op: str) -> bool:

@@ -16,6 +16,7 @@ from npulab.hw_model.templates.vector import instructions as isa
 from npulab.hw_model.templates.vector.nest import VectorNest, moved_bytes
 from npulab.hw_model.templates.vector.work import Stream, VectorKernel
 from npulab.hw_model.templates.work import BLOCK_BYTES, width
+from npulab.ir import DType
 
 # To start one copy, from the Add example of hicann/asc-devkit at two tile sizes. The other two are assumed.
 _COPY_CYCLES = 80.0
@@ -55,12 +56,18 @@ class VectorTemplate(VectorNest):
         "byte_transpose_factor": Effect(2.0, 0.1, 200),  # for 8-bit elements
         "short_run_cycles": Effect(10, 0.1, 1000),  # for each run that a transpose of three or more axes leaves
         "row_move_cycles": Effect(10, 0.1, 1000),  # for each row of a transpose that keeps the last axis
-        "trans_data_setup_us": Effect(4.0, 0.01, 50),
+        "trans_data_setup_us": Effect(4.0, 0.01, 100),
         "trans_data_factor": Effect(1.0, 0.05, 30),
+        "trans_filters_factor": Effect(2.0, 0.05, 100),
+        "pack_groups_us": Effect(10, 0.01, 200),
+        "norm_row_cycles": Effect(20, 0.5, 2000),  # in place of reduce_row_cycles, in a layer or RMS norm
         "quantize_factor": Effect(1.0, 0.1, 20),  # these three: a quantizer that finds a scale for each row
         "quantize_row_cycles": Effect(200, 0.5, 5000),
         "quantize_core_start_us": Effect(0.1, 0.001, 2),
     }
+
+    def dtypes(self, work: VectorKernel) -> list[DType]:
+        return [stream.dtype for stream in (*work.reads, *work.writes)]
 
     def group(self, work: VectorKernel) -> Hashable:
         return work.shape
@@ -73,14 +80,14 @@ class VectorTemplate(VectorNest):
         part = np.minimum(tile / math.prod(work.shape) + (t["steps"] - 1) / t["tiles"], 1)
         loads = [(stream, part * moved_bytes(work, stream, t)) for stream in work.reads]
         stores = [(stream, part * moved_bytes(work, stream, t, written=True)) for stream in work.writes]
-        columns: Columns = dict.fromkeys(("plain", "int64", *_FACTORS, *isa.TRANSPOSING, isa.TRANS_DATA), 0.0)
+        columns: Columns = dict.fromkeys(("plain", "int64", *_FACTORS, *isa.TRANSPOSING, *isa.CONVERTING), 0.0)
         calls, turned_width = 0, 0.0
         for op, stream in work.ops:
             amount = part * stream.count(work.shape)
             if op in (isa.TRANSPOSE, isa.RAGGED_TRANSPOSE):
                 turned_width = width(stream.dtype)
                 columns[op] += amount * turned_width * _TRANSPOSE_CYCLES_A_BYTE
-            elif op == isa.TRANS_DATA:
+            elif op in isa.CONVERTING:
                 columns[op] += amount * width(stream.dtype) * _TRANSPOSE_CYCLES_A_BYTE
             elif op in isa.TRANSPOSING:
                 columns[op] += amount
@@ -137,9 +144,12 @@ class VectorTemplate(VectorNest):
         arithmetic = k.vector_slowdown * arithmetic * k.outer_reduce_factor ** c["reduces_outer"]
         ragged = k.ragged_transpose_factor * k.ragged_half_factor ** c["turns_halves"]
         turning = k.transpose_factor * (c[isa.TRANSPOSE] + ragged * c[isa.RAGGED_TRANSPOSE])
-        turning = turning * k.byte_transpose_factor ** c["turns_bytes"] + k.trans_data_factor * c[isa.TRANS_DATA]
+        turning = turning * k.byte_transpose_factor ** c["turns_bytes"]
+        filters = c[isa.TRANS_FILTERS] + c[isa.PACK_GROUPS]
+        turning = turning + k.trans_data_factor * c[isa.TRANS_DATA] + k.trans_filters_factor * filters
         arithmetic = arithmetic * k.quantize_factor ** c["quantizes"]
-        rows = np.where(c["quantizes"], k.quantize_row_cycles, k.reduce_row_cycles) * c["reduced_rows"]
+        row_cycles = np.where(c["row_norm_factor"] > 0, k.norm_row_cycles, k.reduce_row_cycles)
+        rows = np.where(c["quantizes"], k.quantize_row_cycles, row_cycles) * c["reduced_rows"]
         rows = rows + k.short_run_cycles * c[isa.SHORT_RUN] + k.row_move_cycles * c[isa.ROW_MOVE]
         vector = (arithmetic + turning + rows + c["call_cycles"]) / clock
 
@@ -149,7 +159,11 @@ class VectorTemplate(VectorNest):
         steady = longest + k.overlap_loss * np.minimum(copying, vector)
         inner = np.where(c["double_buffer"], steady + (serial - steady) / c["steps"], serial)
         setup = k.reduce_setup_us * c["reduces"] + k.transpose_setup_us * c["transposes"]
-        setup = setup + k.trans_data_setup_us * (c[isa.TRANS_DATA] > 0)
+        setup = (
+            setup
+            + k.trans_data_setup_us * (c[isa.TRANS_DATA] + filters > 0)
+            + k.pack_groups_us * (c[isa.PACK_GROUPS] > 0)
+        )
         core_start = k.vector_core_start_us + k.quantize_core_start_us * c["quantizes"]
         launch = k.vector_launch_us + core_start * c["cores"] + setup
         return {

@@ -69,7 +69,8 @@ def test_what_the_rows_say_nothing_about_is_kept(tmp_path):
     old = load_chip("910b2")
     assert chip.coefficients.transpose_setup_us == old.coefficients.transpose_setup_us
     assert chip.coefficients.vector_launch_us > 3 * old.coefficients.vector_launch_us
-    assert [entry.kind for entry in chip.accuracy] == ["matmul", "matmul", "elementwise"]
+    kinds = {entry.kind for entry in chip.accuracy}
+    assert {"matmul", "elementwise"} <= kinds and "normalization" not in kinds  # its coefficients have moved
 
 
 def test_a_fit_that_is_worse_than_the_chip_was_says_so(tmp_path):

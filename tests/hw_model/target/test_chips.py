@@ -152,3 +152,20 @@ def test_trust_follows_chip_kind_and_dtype(tmp_path):
         trust("Conv", (1, 16, 8, 8), (16, 16, 3, 3)),
     ):
         assert (unsure.level, unsure.median_error) == ("extrapolated", None)
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "released_us"),
+    [
+        ("MatMul", [(1024, 4096), (4096, 4096)], 143.850),
+        ("MatMul", [(1, 4096), (4096, 11008)], 72.879),
+        ("RMSNormalization", [(65536, 128), (128,)], 80.207),
+        ("Softmax", [(4096, 1000)], 35.518),
+        ("Conv", [(8, 64, 56, 56), (64, 64, 3, 3)], 49.298),
+    ],
+)
+def test_a_fitted_chip_of_version_1_gives_what_its_release_gave(op, shapes, released_us):
+    chip = Path(__file__).parents[2] / "samples" / "chip-v1.toml"
+    assert estimate_op(op, *shapes, chip=chip).latency_us == pytest.approx(
+        released_us, rel=0.1 if op == "Conv" else 0.02
+    )
