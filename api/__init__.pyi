@@ -2,6 +2,8 @@
 from . import fuzz as fuzz
 from . import testing as testing
 from . import viz as viz
+from .deploy.estimator import estimate as estimate
+from .deploy.estimator import sweep as sweep
 from .equiv import AccuracyWarning as AccuracyWarning
 from .equiv import Verdict as Verdict
 from .equiv import check as check
@@ -17,7 +19,6 @@ from .fuzz.bug_report import reduce as reduce
 from .hw_model import Chip as Chip
 from .hw_model import Estimate as Estimate
 from .hw_model import FitError as FitError
-from .hw_model import estimate as estimate
 from .hw_model import load_chip as load_chip
 from .interp import run as run
 from .interp import to_jax as to_jax

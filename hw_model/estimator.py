@@ -11,6 +11,8 @@ from typing import Any
 from npulab.hw_model.allocation.residency import L2
 from npulab.hw_model.allocation.sizes import at_shapes, is_view, known_values, settle
 from npulab.hw_model.allocation.subgraphs import bodies
+from npulab.hw_model.fused_nodes.loading import with_loading_inside
+from npulab.hw_model.fused_nodes.naming import kernel_op
 from npulab.hw_model.report import Estimate, Kernel
 from npulab.hw_model.target.chip import Chip
 from npulab.hw_model.target.chip_file import ChipLike, load_chip
@@ -19,8 +21,9 @@ from npulab.hw_model.templates.search import price
 from npulab.hw_model.templates.trust import Trust, main_dtype, trust
 from npulab.hw_model.templates.work import Tiling
 from npulab.hw_model.workloads.describe import describe
+from npulab.hw_model.workloads.in_place import cache_write, new_rows
 from npulab.hw_model.workloads.launch import Launch
-from npulab.ir import Graph, Node, Shapes, Value
+from npulab.ir import DType, Graph, Node, Shapes, Value
 from npulab.ir.analysis.inference import map_values
 from npulab.ir.core import marks
 from npulab.ir.core.dtypes import FLOAT32, REALS, as_dtype
@@ -53,15 +56,21 @@ def estimate(
     chip = load_chip(chip)
     static, assumed = at_shapes(graph, shapes)
     if precision is not None:
-        static = _narrowed(static, precision)
-    resident = [l2_resident] if isinstance(l2_resident, str) else list(l2_resident)
-    if unknown := [name for name in resident if name not in static.values]:
-        raise InputError(f"l2_resident names {unknown[0]!r}, which is no value of the graph")
-    walk = _Walk(chip, L2(chip.l2_bytes, (static.values[name] for name in resident)), tilings or {})
+        static = _narrowed(static, precision_dtype(precision))
+    resident = resident_values(static, l2_resident)
+    static = with_loading_inside(static)
+    walk = _Walk(chip, L2(chip.l2_bytes, resident), tilings or {})
     kernels = tuple(walk.kernels(static, assumed))
     if unused := walk.tilings.keys() - {kernel.name for kernel in kernels}:
         raise InputError(f"tilings names {min(unused)!r}, which is no kernel of the graph")
     return Estimate(chip, static, kernels, dict(walk.free), tuple(dict.fromkeys(walk.notes)), assumed)
+
+
+def resident_values(graph: Graph, l2_resident: Iterable[str]) -> list[Value]:
+    names = [l2_resident] if isinstance(l2_resident, str) else list(l2_resident)
+    if unknown := [name for name in names if name not in graph.values]:
+        raise InputError(f"l2_resident names {unknown[0]!r}, which is no value of the graph")
+    return [graph.values[name] for name in names]
 
 
 def price_node(node: Node, chip: ChipLike = "910b2") -> list[KernelCost]:
@@ -76,14 +85,18 @@ def _cost(node: Node, launch: Launch, chip: Chip, warm: tuple[float, ...]) -> Ke
         raise FitError(f"{node!r}: {error.what}", error.buffer, error.needed, error.size) from None
 
 
-def _narrowed(graph: Graph, precision: Any) -> Graph:
-    """Only the types change: the result is for pricing, not for running."""
+def precision_dtype(precision: Any) -> DType:
     try:
         dtype = as_dtype(precision)
     except UnsupportedError:
         dtype = None
     if dtype is None or dtype not in REALS:
         raise InputError(f"precision must be a float type such as float16 or bfloat16, not {precision!r}")
+    return dtype
+
+
+def _narrowed(graph: Graph, dtype: DType) -> Graph:
+    """Only the types change: the result is for pricing, not for running."""
     if graph.level in ("kernel", "tile"):
         raise InputError(f"the precision of a graph at the {graph.level} level is fixed")
 
@@ -126,7 +139,7 @@ class _Walk:
                 self.notes.append(f"{node!r} has no tensors, so its time is unknown and left out")
             else:
                 guessed = assumed and any(value.name in assumed for value in (*node.operands, *node.outputs))
-                for launch in describe(node):
+                for launch in cache_write(node, rows) if (rows := new_rows(node)) else describe(node):
                     caveat = "a shape depends on data, and is taken at its largest" if guessed else launch.caveat
                     yield self._launch(node, launch, prefix, caveat)
 
@@ -143,12 +156,16 @@ class _Walk:
         work, dtype = launch.work, main_dtype(launch.work)
         whole = [value for value, size in zip(launch.reads, work.read_bytes) if value and 2 * size > value.type.nbytes]
         fresh = sum(size for value, size in zip(launch.reads, work.read_bytes) if not self.l2.has_seen(value))
-        self.l2.use((*whole, *(launch.reads if launch.part else node.outputs)), fresh + work.written_bytes)
+        written = launch.reads if launch.part else node.outputs
+        if (rows := new_rows(node)) and 2 * rows.type.size <= node.output.type.size:
+            written = ()  # most of the cache stays where it was
+            self.l2.hand_on(node)
+        self.l2.use((*whole, *written), fresh + work.written_bytes)
         shapes = tuple(value.type.static_shape for value in launch.reads if value)
         trusted = trust(self.chip, launch.kind, work, caveat, name in self.tilings)
         return Kernel(
             name,
-            launch.part.rstrip(string.digits) or node.op,
+            launch.part.rstrip(string.digits) or kernel_op(node),
             launch.kind,
             dtype,
             shapes,
@@ -166,7 +183,8 @@ class _Walk:
             given = [name for name, value in body.handed.items() if value.name in known]
             path = f"{prefix}{node.name}/{body.name}/"
             kernels = [
-                replace(k, runs=k.runs * body.runs) for k in inner.kernels(body.graph, body.assumed, path, given)
+                replace(k, runs=k.runs * body.runs)
+                for k in inner.kernels(with_loading_inside(body.graph), body.assumed, path, given)
             ]
             options.append((body, inner, kernels))
         if options:

@@ -63,6 +63,7 @@ class Estimate:
     free: Mapping[str, int]  # how many nodes launch nothing, by reason
     notes: tuple[str, ...]
     assumed: frozenset[str]  # values whose size depends on data
+    compiled: bool = False  # whether the graph was first folded, fused and laid out as the vendor's compiler does
 
     @cached_property
     def latency_us(self) -> float:

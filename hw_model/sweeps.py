@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import time
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from npulab.hw_model.estimator import estimate
 from npulab.hw_model.queries import op_graph
+from npulab.hw_model.report import Estimate
 from npulab.hw_model.target.chip import FIGURES, Chip
 from npulab.hw_model.target.chip_file import ChipLike, load_chip
 from npulab.ir import Graph, Shapes
@@ -18,7 +19,7 @@ from npulab.support.errors import InputError, NpulabError
 from npulab.support.table import Table
 from npulab.support.workers import ExecutorLike, Lost, run_cases
 
-Case = tuple[Graph, Chip, Shapes | None, Any]
+Case = tuple[Callable[..., Estimate], Graph, Chip, Shapes | None, Any]
 # Most sweeps end sooner than a process starts.
 _SECONDS_WITHOUT_WORKERS = 2.0
 
@@ -31,6 +32,7 @@ def sweep(
     dtype: Any = None,
     attrs: Mapping[str, Any] | None = None,
     executor: ExecutorLike = None,
+    estimator: Callable[..., Estimate] | None = None,
     **figures: Iterable[Any],
 ) -> Table:
     """A row for every combination of shapes, chip and figures, such as `ub_bytes=["128 KiB", "256 KiB"]`.
@@ -38,7 +40,8 @@ def sweep(
     For a graph, each entry of `shapes` maps inputs to shapes, and `dtype` is the precision. For an op, each entry
     lists the operands, as for `estimate_op`. A case that fails has its cause under "error", and Ctrl-C keeps the rows
     that are done. `executor` may also be a Dask scheduler's address, or a number of local processes. By default a
-    sweep starts in this process, and a long one goes on in local ones.
+    sweep starts in this process, and a long one goes on in local ones. `estimator` prices a case in place of
+    `estimate`.
     """
     subjects = [_subject(subject, entry, dtype, attrs) for entry in _listed("shapes", shapes or [None])]
     if isinstance(subject, Graph):
@@ -51,7 +54,7 @@ def sweep(
         chip = load_chip(base, **changes)
         varied = {name: getattr(chip if name in FIGURES else chip.coefficients, name) for name in changes}
         rows.append(labels | {"chip": base.name} | varied)
-        cases.append((graph, chip, sizes, dtype if isinstance(subject, Graph) else None))
+        cases.append((estimator or estimate, graph, chip, sizes, dtype if isinstance(subject, Graph) else None))
     results: dict[int, dict[str, Any]] = {}
     try:
         _run(cases, executor, results)
@@ -76,9 +79,9 @@ def _subject(subject: Graph | str, entry: Any, dtype: Any, attrs: Any) -> tuple[
 
 
 def _evaluate(case: Case) -> dict[str, Any]:
-    graph, chip, shapes, precision = case
+    estimator, graph, chip, shapes, precision = case
     try:
-        cost = estimate(graph, chip, shapes, precision=precision)
+        cost = estimator(graph, chip, shapes, precision=precision)
     except NpulabError as error:
         return {"error": str(error)}
     levels = {kernel.trust.level for kernel in cost.kernels}

@@ -18,7 +18,6 @@ from npulab.equiv.inputs.settings import Inputs, Ranges, Settings, SizeBounds
 from npulab.equiv.numeric.judge import Rules
 from npulab.equiv.tuning import LARGE_ACCURACY_LOSS
 from npulab.hw_model import load_chip
-from npulab.interp.memory.machine import has_plan
 from npulab.ir import LEVELS, Graph, Shapes, input_shapes, verify
 from npulab.ir.analysis.order import lost_control_edge
 from npulab.ir.analysis.weights import require_weights
@@ -198,7 +197,7 @@ class _Run:
             self._fail(EquivalenceError, each.name, reason, verdict, after)
         if verdict.status == "inconclusive" and self.strict:
             self._fail(InconclusiveError, each.name, f"could not be checked: {_summary(verdict)}", verdict, after)
-        lowers = after.level != before.level or has_plan(after) > has_plan(before)
+        lowers = after.level != before.level or after.has_plan > before.has_plan
         if verdict.status == "inconclusive" and lowers and self.level != "graph":
             reason = f"could not be checked, and the {self.level} level needs it: {_summary(verdict)}"
             self._fail(InconclusiveError, each.name, reason, verdict, after)

@@ -12,7 +12,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
-from npulab.interp.memory.machine import has_plan
 from npulab.ir import LEVELS, Graph
 from npulab.passes import device, kernel, tile
 from npulab.passes import graph as graph_level
@@ -49,7 +48,7 @@ def default_pipeline(graph: Graph, to: str, engines: Sequence[Engine] = ()) -> l
     if to == "graph":
         return passes
     # Every pass may move values, so the plan is made last.
-    return [*([device.DropPlan()] if has_plan(graph) else []), *passes, device.PLAN_MEMORY]
+    return [*([device.DropPlan()] if graph.has_plan else []), *passes, device.PLAN_MEMORY]
 
 
 def graph_level_count(passes: Sequence[Pass]) -> int:

@@ -11,11 +11,11 @@ import numpy as np
 from npulab.equiv.inputs.task import Task
 from npulab.equiv.verdict import Verdict
 from npulab.interp import run_steps
-from npulab.interp.step.layout import to_origin
 from npulab.interp.tile.machine import Event, Machine
 from npulab.interp.tile.storage import Memories
 from npulab.ir import Array, Graph, Node
 from npulab.ir.analysis.order import without_dead_nodes
+from npulab.ir.core.layout import to_origin
 from npulab.ir.tile_program.ops import KERNEL
 from npulab.support.errors import ExecutionError
 

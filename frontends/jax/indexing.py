@@ -181,11 +181,14 @@ def _dynamic_slice(t: Translator, equation: Equation, x: View, *starts: View) ->
 def _dynamic_update(t: Translator, equation: Equation, x: View, update: View, *starts: View) -> View:
     if 0 in update.shape:
         return x
-    value, masks = t.full(update), []
-    for axis, (start, size, length) in enumerate(zip(starts, x.shape, update.shape)):
-        if length < size:
-            offsets = t.op("Sub", np.arange(size), _clipped(t, t.full(start), size - length))
-            nearest = _clipped(t, offsets, length - 1)
-            value = t.op("Gather", value, nearest, axis=axis)
-            masks.append(t.reshape(t.op("Equal", offsets, nearest), (size, *[1] * (x.rank - axis - 1))))
-    return View.of(where(t, reduce(partial(t.op, "And"), masks), value, t.full(x))) if masks else update
+    cut = [axis for axis, (size, length) in enumerate(zip(x.shape, update.shape)) if length < size]
+    if not cut:
+        return update
+    # A scatter of whole rows, which a compiler can do in place. Each axis adds its own entry of every index.
+    depth, places = cut[-1] + 1, []
+    for axis, (start, size, length) in enumerate(zip(starts, x.shape[:depth], update.shape)):
+        entry = np.eye(depth, dtype=np.int64)[axis]
+        places.append(t.constant(np.arange(length).reshape(length, *[1] * (depth - axis)) * entry))
+        if axis in cut:
+            places.append(t.op("Mul", _clipped(t, t.full(start), size - length), entry))
+    return View.of(t.op("ScatterND", t.full(x), reduce(partial(t.op, "Add"), places), t.full(update)))

@@ -150,6 +150,8 @@ def shared_bytes(node: Node) -> Iterator[tuple[Value, Value, int]]:
             offset += (count * BITS[piece.dtype] + 7) // 8
     elif is_view(node):
         yield node.operands[0], node.output, 0
+    for cache, result in node.marks.get(marks.IN_PLACE, ()):
+        yield node.outputs[result], node.inputs[cache], 0
 
 
 class _Aliases:

@@ -11,6 +11,7 @@ from npulab.hw_model.workloads.launch import Launch, describes, logical
 from npulab.hw_model.workloads.vector import flat_kernel
 from npulab.ir import Node, Trait, Value
 from npulab.ir.core.definition import RESULTS
+from npulab.ir.core.marks import IN_PLACE
 
 _PRESENT_KEY, _PRESENT_VALUE, _SCORES = 1, 2, 3
 
@@ -36,9 +37,11 @@ def attention(node: Node) -> Sequence[Launch]:
     )
     has_window = any(node.attrs.get(f"{side}_window_size", -1) >= 0 for side in ("left", "right"))
     caveat = "the keys outside its window are priced too" if has_window else ""
-    reads = [query, past_key or key, past_value or value, *filter(None, [mask])]
+    reads = [query, *((past_key, past_value) if past else (key, value)), *filter(None, [mask])]
     joined = (_PRESENT_KEY, past_key, key), (_PRESENT_VALUE, past_value, value)
     copies = [_joining(results[place], old, new, place) for place, old, new in joined if place in results]
+    if len(node.marks.get(IN_PLACE, ())) == len(copies) > 0:  # one kernel writes the new rows of both caches
+        copies = [Launch("movement", flat_kernel([key, value], [key, value]), [key, value], part="CacheWrite")]
     return [*copies, Launch("attention", work, reads, caveat=caveat)]
 
 

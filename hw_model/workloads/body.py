@@ -6,14 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from npulab.hw_model.allocation.sizes import is_view, known_values, settle
+from npulab.hw_model.fused_nodes.loading import is_packed
 from npulab.hw_model.workloads.describe import describe
 from npulab.hw_model.workloads.launch import DESCRIBERS, Launch
 from npulab.ir import Node, Value
 from npulab.ir.analysis.order import without_dead_nodes
 from npulab.ir.build.inlining import inlined
 from npulab.ir.core.definition import ANY_DECOMPOSED
-from npulab.ir.core.dtypes import BITS
-from npulab.ir.ops.quantize import QUANTIZED
 
 
 class Body:
@@ -67,7 +66,3 @@ class Body:
     def outside(self, value: Value | None) -> Value | None:
         """The node's own operand behind a value."""
         return value and self.outer.get(self.stored(value).name)
-
-
-def is_packed(value: Value) -> bool:
-    return value.dtype in QUANTIZED and BITS[value.dtype] <= 8 and (value.rank or 0) > 1

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from npulab.hw_model.fused_nodes.loading import is_packed, widens
 from npulab.hw_model.templates.convolution.work import Convolution
 from npulab.hw_model.templates.matmul.epilogue import Epilogue
 from npulab.hw_model.templates.matmul.work import Matmul
 from npulab.hw_model.templates.vector.work import VectorKernel
-from npulab.hw_model.workloads.body import Body, is_packed
+from npulab.hw_model.workloads.body import Body
 from npulab.hw_model.workloads.launch import Launch
 from npulab.ir import Node, Value
-from npulab.ir.core.dtypes import BFLOAT16, BITS, FLOAT16, FLOAT32, INTEGERS, REALS
+from npulab.ir.core.dtypes import BFLOAT16, BITS, FLOAT16, INTEGERS, REALS
 
 
 def fuse_round_cube(body: Body) -> None:
@@ -46,7 +47,7 @@ def _with_loads(body: Body, launch: Launch) -> Launch:
     if not isinstance(work, Matmul | Convolution) or not (reads[0] and reads[1]):
         return replace(launch, reads=reads)
     factors = reads[0], reads[1]
-    steps = [maker for value in factors if (maker := body.maker(value)) and len(body.readers(value)) == 1]
+    steps = [maker for value in factors if (maker := _private_maker(body, value))]
     if len(steps) == 2 and (narrow := _common_source(steps)) is not None:
         for step in steps:
             body.launches.pop(step, None)
@@ -64,19 +65,25 @@ def _with_loads(body: Body, launch: Launch) -> Launch:
 
 
 def _untransposed(body: Body, value: Value) -> Value:
-    while (maker := body.maker(value)) and maker.op == "Transpose" and len(body.readers(value)) == 1:
+    while (maker := _private_maker(body, value)) and maker.op == "Transpose":
         if len(order := _order(maker)) - 1 not in order[-2:]:  # what lies side by side must stay within a matrix
             break
-        del body.launches[maker]
+        body.launches.pop(maker, None)
         value = maker.operands[0]
     return value
+
+
+def _private_maker(body: Body, value: Value) -> Node | None:
+    """The node that makes a value for one reader alone, be that at run time or from a weight."""
+    return body.graph.producers.get(body.stored(value).name) if len(body.readers(value)) < 2 else None
 
 
 def _common_source(steps: Sequence[Node]) -> Any:
     """The narrow type that both factors were widened from, if the cube can multiply that."""
     first, second = (step.operands[0].dtype for step in steps)
-    if all(step.op == "Cast" and step.output.dtype == FLOAT32 for step in steps):
-        return first if first == second and first in (FLOAT16, BFLOAT16) else None
+    if all(map(widens, steps)):
+        is_narrow = first in (FLOAT16, BFLOAT16) or (first in INTEGERS and BITS[first] == 8)
+        return first if first == second and is_narrow and BITS[steps[0].output.dtype] == 32 else None
     # A scale for each block of k cannot be taken out of the sum.
     is_rescaled = all(step.op == "DequantizeLinear" and not step.attrs["block_size"] for step in steps)
     return first if is_rescaled and all(each in INTEGERS and BITS[each] == 8 for each in (first, second)) else None

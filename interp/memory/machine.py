@@ -15,21 +15,20 @@ from npulab.interp.memory.array import ByteArray, Span
 from npulab.interp.memory.offsets import (
     data_operands,
     find_offsets,
-    has_plan,
     is_no_task,
     needs_memory_mode,
     weight_offsets,
 )
 from npulab.interp.step.control import BODY_RUNNER
-from npulab.interp.step.layout import to_origin
 from npulab.interp.step.nodes import read_constant, run_node, run_steps, running, widen
 from npulab.ir import Array, Graph, Node, Trait, Value, dims, has_trait
 from npulab.ir.analysis.inference import with_input_types
 from npulab.ir.core import dtypes
+from npulab.ir.core.layout import to_origin
 from npulab.ir.ops.cann import CONCATS, SPLITS, joint_axis
 from npulab.support.errors import ExecutionError, ShapeError
 
-__all__ = ["MemoryFault", "check_plan", "has_plan", "needs_memory_mode", "run_memory"]
+__all__ = ["MemoryFault", "check_plan", "needs_memory_mode", "run_memory"]
 
 Compute = Callable[[Node, Sequence[Array | None], bool], Sequence[Array]]
 Observer = Callable[[Node, Sequence[Array | None], Sequence[Array]], None]

@@ -15,15 +15,10 @@ from npulab.support.errors import InputError
 _GAP = 512  # poison between the blocks that are placed here
 
 
-def has_plan(graph: Graph) -> bool:
-    """Whether the graph records where its values lie."""
-    return any(marks.OFFSET in value.marks for value in graph.values.values())
-
-
 def needs_memory_mode(graph: Graph) -> bool:
     """Whether the graph, or one that it holds, says something about memory that step mode would overlook."""
     held = (body for node in graph.nodes if has_trait(node, Trait.CONTROL) for body in node.subgraphs.values())
-    return has_plan(graph) or any(map(is_no_task, graph.nodes)) or any(map(needs_memory_mode, held))
+    return graph.has_plan or any(map(is_no_task, graph.nodes)) or any(map(needs_memory_mode, held))
 
 
 def is_no_task(node: Node) -> bool:
@@ -109,7 +104,7 @@ def _read_offset(value: Value) -> int:
 
 
 def _require_complete(graph: Graph, values: Mapping[str, Value], offsets: Mapping[str, int]) -> None:
-    if not has_plan(graph):
+    if not graph.has_plan:
         if [node.op for node in graph.nodes] == [KERNEL]:
             return  # its tiles have their addresses, and nothing lies between kernels
         level = "device" if graph.level == "graph" else graph.level

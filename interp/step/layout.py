@@ -8,43 +8,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from npulab.ir import Array, Emitter, Graph, Node, TensorType, Value, dims
-from npulab.ir.core.dtypes import aligned_empty
-from npulab.ir.core.layout import blocking, has_layout, plain_node, uses_layouts
-from npulab.support.errors import ExecutionError
+from npulab.ir import Array, Emitter, Graph, Node, TensorType, Value
+from npulab.ir.core.layout import blocking, has_layout, plain_node, to_origin, to_storage, uses_layouts
 
 RunNode = Callable[[Node, Sequence[Array | None], bool], tuple[Array, ...]]
 # Compiled calls are remembered by node, so each node keeps one plain twin.
 _PLAIN: WeakKeyDictionary[Node, Node] = WeakKeyDictionary()
-
-
-def to_origin(array: Array, tensor_type: TensorType) -> Array:
-    """A stored array as the model sees it. The dtype is left alone."""
-    if not has_layout(tensor_type):
-        return array
-    plan = blocking(tensor_type)
-    _require_shape(array, plan.stored, tensor_type)
-    padded = array.reshape(plan.transposed).transpose(plan.inverse_order).reshape(plan.padded)
-    return padded[tuple(map(slice, plan.origin))]
-
-
-def to_storage(array: Array, tensor_type: TensorType) -> Array:
-    """An array of the model in the layout of a type."""
-    if not has_layout(tensor_type):
-        return array
-    plan = blocking(tensor_type)
-    _require_shape(array, plan.origin, tensor_type)
-    if plan.padded != plan.origin:
-        array, unpadded = np.zeros(plan.padded, array.dtype), array
-        array[tuple(map(slice, plan.origin))] = unpadded
-    stored = aligned_empty(plan.stored, array.dtype)
-    stored.reshape(plan.transposed)[...] = array.reshape(plan.cut).transpose(plan.order)
-    return stored
-
-
-def _require_shape(array: Array, shape: tuple[int, ...], tensor_type: TensorType) -> None:
-    if array.shape != shape:
-        raise ExecutionError(f"an array of shape {dims.spell(array.shape)} does not fit {tensor_type}")
 
 
 def run_in_layouts(run: RunNode, node: Node, operands: Sequence[Array | None], wide: bool) -> tuple[Array, ...]:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from npulab.interp.backend.feeds import read_feeds
-from npulab.interp.step.layout import to_origin
 from npulab.interp.step.nodes import require_runnable, run_steps, running
 from npulab.interp.tile.machine import Event, Machine
 from npulab.interp.tile.storage import Memories, Placement
 from npulab.ir import Array, Graph, Node, verify
+from npulab.ir.core.layout import to_origin
 from npulab.ir.tile_program.ops import KERNEL
 from npulab.support.errors import InputError
 from npulab.support.text import html_table, spell_bytes, text_table

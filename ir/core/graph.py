@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, final
 import numpy as np
 
 from npulab.ir.core.dtypes import Array, DType, frozen_copy
-from npulab.ir.core.marks import DEFAULTS, GUESSED, NO_TASK
+from npulab.ir.core.marks import DEFAULTS, GUESSED, NO_TASK, OFFSET
 from npulab.ir.core.types import MAX_CARRIED, TensorType
 from npulab.ir.dims import Shape, SymDim
 
@@ -232,6 +232,11 @@ class Graph:
             if node.op == "TensorMove" or node.marks.get(NO_TASK) or GUESSED in node.marks
         )
         return frozenset(self.after).union(placed, *((node.name, *node.after) for node in self.nodes if node.after))
+
+    @property
+    def has_plan(self) -> bool:
+        """Whether the graph records where its values lie."""
+        return any(OFFSET in value.marks for value in self.values.values())
 
     @cached_property
     def symbols(self) -> tuple[str, ...]:

@@ -10,16 +10,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from npulab.ir import dims
 from npulab.ir.core import dtypes
 from npulab.ir.core.definition import OpDef, Trait, definition_of
-from npulab.ir.core.dtypes import DType
-from npulab.ir.core.graph import Node, Value
+from npulab.ir.core.dtypes import Array, DType, aligned_empty
+from npulab.ir.core.graph import DECOMPOSITION, Node, Value
 from npulab.ir.core.types import BLOCKED_FORMATS, TensorType
-from npulab.support.errors import GraphError, ShapeError
+from npulab.support.errors import ExecutionError, GraphError, ShapeError
 
 FRACTAL_ROWS = 16
 _JOINTS = ("Concat", "Split", "PhonyConcat", "PhonySplit")
+QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+# These are elementwise but for their parameters, which stay plain.
+PER_CHANNEL = ("BatchNormalization", *QUANTIZERS)
 _COPIES = ("Identity", "TensorMove")
 
 
@@ -74,6 +79,10 @@ def plain_node(node: Node) -> Node:
     """The same op on the origins of its operands and results."""
     inputs, outputs = [value and plain_value(value) for value in node.inputs], map(plain_value, node.outputs)
     plain = replace(node, inputs=tuple(inputs), outputs=tuple(outputs))
+    if (body := node.decomposition) and any(map(uses_layouts, body.nodes)):
+        ends = [tuple(map(plain_value, values)) for values in (body.inputs, body.outputs)]
+        body = replace(body, inputs=ends[0], nodes=tuple(map(plain_node, body.nodes)), outputs=ends[1])
+        return replace(plain, attrs={**node.attrs, DECOMPOSITION: body})
     return replace(plain, op="Identity", attrs={}) if node.op == "TransData" else plain
 
 
@@ -144,6 +153,35 @@ def _blocking(origin: TensorType, format: str, c0: int) -> Blocking:
     return Blocking(shape, padded, cut, order, stored, sources)
 
 
+def to_origin(array: Array, tensor_type: TensorType) -> Array:
+    """A stored array as the model sees it. The dtype is left alone."""
+    if not has_layout(tensor_type):
+        return array
+    plan = blocking(tensor_type)
+    _require_shape(array, plan.stored, tensor_type)
+    padded = array.reshape(plan.transposed).transpose(plan.inverse_order).reshape(plan.padded)
+    return padded[tuple(map(slice, plan.origin))]
+
+
+def to_storage(array: Array, tensor_type: TensorType) -> Array:
+    """An array of the model in the layout of a type."""
+    if not has_layout(tensor_type):
+        return array
+    plan = blocking(tensor_type)
+    _require_shape(array, plan.origin, tensor_type)
+    if plan.padded != plan.origin:
+        array, unpadded = np.zeros(plan.padded, array.dtype), array
+        array[tuple(map(slice, plan.origin))] = unpadded
+    stored = aligned_empty(plan.stored, array.dtype)
+    stored.reshape(plan.transposed)[...] = array.reshape(plan.cut).transpose(plan.order)
+    return stored
+
+
+def _require_shape(array: Array, shape: tuple[int, ...], tensor_type: TensorType) -> None:
+    if array.shape != shape:
+        raise ExecutionError(f"an array of shape {dims.spell(array.shape)} does not fit {tensor_type}")
+
+
 def infer_stored(op: OpDef, inputs: Sequence[Value | None], attrs: Mapping[str, Any]) -> tuple[TensorType, ...]:
     """An op's result types, inferred on origins. Where the op can, its results keep the layout of its data."""
     laid_out = [value for value in inputs if value and value.type.origin and has_layout(value.type)]
@@ -163,8 +201,8 @@ def _shares_one_layout(op: OpDef) -> bool:
 
 
 def _reads_any_layout(op: OpDef) -> bool:
-    is_windowed = bool(op.traits & (Trait.MATMUL | Trait.CONVOLUTION | Trait.POOLING))
-    return is_windowed or op.name == "BatchNormalization" or op.level != "graph"
+    is_windowed = bool(op.traits & (Trait.MATMUL | Trait.CONVOLUTION | Trait.POOLING | Trait.DECOMPOSED))
+    return is_windowed or op.name in PER_CHANNEL or op.level != "graph"
 
 
 def verify_layouts(node: Node) -> None:

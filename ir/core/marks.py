@@ -6,6 +6,8 @@ CONTINUOUS_INPUT = "_no_padding_continuous_input"
 CONTINUOUS_OUTPUT = "_no_padding_continuous_output"
 OUTPUT_REUSES_INPUT = "_output_reuse_input"
 REUSE_DIM = "_reuse_input_on_dim_index"
+# On a write to a cache: (input, output) positions where the result is the operand's own buffer, so only new rows move.
+IN_PLACE = "in_place"
 
 # On an opaque node, the results whose dtype the file does not settle. It is true on the nodes behind those.
 GUESSED = "guessed_dtype"

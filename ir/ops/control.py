@@ -295,7 +295,7 @@ def retyped(body: Graph, types: Sequence[TensorType]) -> Graph:
     """The body inferred afresh. Nothing of its old types is kept, since the new ones may be the wider."""
     require(len(body.inputs) == len(types), f"its body takes {len(body.inputs)} inputs, but is given {len(types)}")
     for value, given in zip(body.inputs, types):
-        if not given.agrees_with(value.type.origin or value.type):
+        if not (given.origin or given).agrees_with(value.type.origin or value.type):
             raise ShapeError(f"its body takes {value!r}, but is given {given}")
     key = _facts(types)
     if key == _facts([value.type for value in body.inputs]) or any(v.type.origin for v in body.values.values()):

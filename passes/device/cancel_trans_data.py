@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from npulab.interp.step.layout import to_origin, to_storage
 from npulab.ir import Emitter, Graph, Node, TensorType, Value
-from npulab.ir.core.layout import layout_of
+from npulab.ir.core.layout import layout_of, to_origin, to_storage
 from npulab.ir.core.types import BLOCKED_FORMATS
 from npulab.passes.base import Context
 from npulab.passes.device.drop_plan import unplanned_if_changed

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from npulab import hw_model
 from npulab.ir import DType, Emitter, Graph, Node, Trait, Value, has_trait
 from npulab.ir.core import dtypes
-from npulab.ir.core.layout import default_c0, stored_as, uses_layouts
+from npulab.ir.core.layout import PER_CHANNEL, default_c0, stored_as, uses_layouts
 from npulab.ir.core.marks import NO_TASK
 from npulab.passes.base import Context, Pass
 from npulab.passes.device.cancel_trans_data import converted
@@ -51,7 +51,7 @@ class ChooseLayouts(Pass):
     def run(self, graph: Graph, context: Context) -> Graph:
         graph = map_subgraphs(graph, lambda body: self.run(body, context))
         chip = hw_model.load_chip(context.chip)
-        c0 = partial(_c0, chip)
+        c0 = partial(block_size, chip)
         converter = _Converter(c0)
         weights = {node.name: choice for node in graph.nodes if (choice := _weight_choice(graph, node))}
         chains = _chains(graph, c0, matmuls=self.force)
@@ -69,8 +69,7 @@ class ChooseLayouts(Pass):
         weights = {name: c for name, c in weights.items() if pays(_part(graph, [name]), {}, {name: c})}
         choices = dict(weights)
         for chain in chains:
-            for name in chain.keys() & weights.keys():
-                chain[name] = replace(chain[name], inputs={**chain[name].inputs, **weights[name].inputs})
+            chain = _with_weights(chain, weights)
             if pays(_part(graph, list(chain)), weights, chain):
                 choices |= chain
             else:
@@ -78,7 +77,22 @@ class ChooseLayouts(Pass):
         return at_device_level(without_plan(converter.apply(graph, choices))) if choices else graph
 
 
-def _c0(chip: hw_model.Chip, dtype: DType) -> int:
+def with_blocked_layouts(graph: Graph, c0: Callable[[DType], int], has_blocked_weight: Callable[[Node], bool]) -> Graph:
+    """The graph with every chain of convolutions in NC1HWC0, whatever that costs. Bodies stay as they are."""
+    choices = {n.name: c for n in graph.nodes if (c := _weight_choice(graph, n)) and has_blocked_weight(n)}
+    for chain in _chains(graph, c0, matmuls=False):
+        choices |= _with_weights(chain, choices)
+    return at_device_level(_Converter(c0).apply(graph, choices) if choices else graph)
+
+
+def _with_weights(chain: _Choices, weights: _Choices) -> _Choices:
+    return {
+        name: replace(choice, inputs={**choice.inputs, **weights[name].inputs}) if name in weights else choice
+        for name, choice in chain.items()
+    }
+
+
+def block_size(chip: hw_model.Chip, dtype: DType) -> int:
     """A Fixpipe cuts the cube's 32-bit results into blocks of 32 bytes. Through UB they keep their 16 columns."""
     return 8 if "l0c->gm" in chip.paths and dtypes.BITS[dtype] == 32 else default_c0(dtype)
 
@@ -145,7 +159,7 @@ def _follow(node: Node, format: str, c0: Callable[[DType], int]) -> _Choice | No
     shape = node.output.type.static_shape
     if not _is_channels_first(node):
         return None
-    if format == "NC1HWC0" and len(shape) == 4 and (has_trait(node, Trait.POOLING) or node.op == "BatchNormalization"):
+    if format == "NC1HWC0" and len(shape) == 4 and (has_trait(node, Trait.POOLING) or node.op in PER_CHANNEL):
         return _Choice({0: format}, format)
     if node.op != "Concat" and not has_trait(node, Trait.ELEMENTWISE):
         return None

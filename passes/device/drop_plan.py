@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from npulab.interp.memory.machine import has_plan
 from npulab.ir import Graph, Value
 from npulab.ir.analysis.inference import map_values
 from npulab.ir.core.marks import OFFSET
@@ -25,7 +24,7 @@ class DropPlan(Pass):
 
 def without_plan(graph: Graph) -> Graph:
     graph = map_subgraphs(graph, without_plan)
-    return map_values(graph, _unplaced) if has_plan(graph) else graph
+    return map_values(graph, _unplaced) if graph.has_plan else graph
 
 
 def unplanned_if_changed(before: Graph, after: Graph) -> Graph:

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from npulab.interp import run_node, running
 from npulab.ir import Graph, Node, Trait, has_trait, specialize
 from npulab.ir.analysis.order import without_dead_nodes
 from npulab.ir.ops.control import with_typed_bodies
@@ -53,6 +52,8 @@ def _fold(node: Node, rw: Rewriter) -> Replacement:
         if lacks_data(node):
             return without_data(node, rw)
         return as_constants(node, evaluated(node, rw, _LARGEST_MASK), rw) or None
+    from npulab.interp import run_node, running  # late, since it starts JAX
+
     shell = np.broadcast_to(np.zeros((), node.operands[0].dtype), node.operands[0].type.static_shape)
     with running():
         return rw.constant(run_node(node, [shell])[0], name=node.output.name)

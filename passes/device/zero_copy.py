@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from npulab.ir import Graph, Node, Trait, has_trait
+from npulab.ir.core.marks import IN_PLACE
 from npulab.passes.base import Context, Pass
 from npulab.passes.device.copy_conflicts import copy_conflicts
 from npulab.passes.device.drop_plan import without_plan
@@ -30,7 +31,7 @@ class ZeroCopy(Pass):
         nodes = []
         splits: dict[str, Node] = {}  # the pieces of no-task splits, and their views
         for node in graph.nodes:
-            if node.op in ("Concat", "Split") and not is_group(node):
+            if node.op in ("Concat", "Split") and not is_group(node) and not node.marks.get(IN_PLACE):
                 reason = self.check_legality and (obstacle(node) or _no_gain(node, splits))
                 if reason:
                     context.note(f"{node!r} keeps its kernel: {reason}")

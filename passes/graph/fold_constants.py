@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from npulab.interp import run_node, running
 from npulab.ir import Array, Graph, Node, TensorType, Value
 from npulab.ir.analysis.discontinuity import fragile_values
 from npulab.ir.analysis.effects import is_repeatable
@@ -51,6 +50,8 @@ class FoldConstants(TensorRewrite):
             return node.inputs[0]
         if lacks_data(node):
             return without_data(node, rw)
+        from npulab.interp import running
+
         assert rw.context.allowance is not None
         results = evaluated(node, rw, rw.context.allowance.spare_bytes + _padding(node))
         with running():
@@ -102,6 +103,8 @@ def evaluated(node: Node, rw: Rewriter, room: int) -> Sequence[Array]:
     room += sum(value.type.nbytes for value in node.operands) + 8 * MAX_CARRIED
     if sum(value.type.nbytes for value in node.outputs if value.type.is_static) > room:
         return ()
+    from npulab.interp import run_node, running  # JAX starts only once there is something to evaluate
+
     try:
         with running():
             results = run_node(node, [value and value.data for value in node.inputs])

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npulab.interp import run_node
-from npulab.interp.step.nodes import widen
 from npulab.ir import Array, Node, Trait, has_trait
 from npulab.ir.core import dtypes
 from npulab.passes.graph.matching import operand
@@ -37,6 +35,8 @@ def is_portable(node: Node, results: Sequence[Array], may_round: bool = False) -
 
     `may_round` allows 16-bit arithmetic to round its result.
     """
+    from npulab.interp.step.nodes import run_node, widen  # JAX starts only once there is something to evaluate
+
     operands = [value.data for value in node.operands if value.data is not None]
     if node.op in ("ScatterElements", "ScatterND") and node.attrs["reduction"] == "none":
         return _writes_each_place_once(node, operands)
@@ -146,6 +146,8 @@ def _is_plain_integer_arithmetic(node: Node, operands: Sequence[Array], result: 
 
 def _writes_each_place_once(node: Node, operands: Sequence[Array]) -> bool:
     """Which of two writes to one place wins is left open. Marking each write shows whether one was lost."""
+    from npulab.interp import run_node
+
     data, indices, updates = operands
     marked = run_node(node, [np.zeros(data.shape, data.dtype), indices, np.ones(updates.shape, data.dtype)])[0]
     return int(np.count_nonzero(marked)) == updates.size

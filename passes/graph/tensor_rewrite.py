@@ -61,7 +61,7 @@ class TensorRewrite(RewritePass):
             and not allowance.may_regroup(self.name)
         ):
             return None
-        if (self.fuses and _leaves_pieces(effect, rw)) or _parts_quantizers(effect, rw):
+        if (self.fuses and leaves_pieces(effect, rw)) or _parts_quantizers(effect, rw):
             return None
         if not allowance.admits(node, effect.added, len(effect.dropped)):
             return None
@@ -85,7 +85,7 @@ def _parts_quantizers(effect: Effect, rw: Rewriter) -> bool:
     return False
 
 
-def _leaves_pieces(effect: Effect, rw: Rewriter) -> bool:
+def leaves_pieces(effect: Effect, rw: Rewriter) -> bool:
     """Whether arithmetic that the fused op does again is still read by another node."""
     kept = {value for node in effect.added for value in node.operands}
     pending = [value for node in effect.dropped for value in node.operands]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from npulab.hw_model import Chip, FitError, load_chip, price_node
 from npulab.hw_model.allocation.sizes import is_view, known_values
+from npulab.hw_model.fused_nodes.loading import loading_steps
 from npulab.ir import LEVELS, OPS, Graph, Node, Trait, Value, has_trait, specialize
 from npulab.ir.build.inlining import inlined
 from npulab.ir.core import dtypes
@@ -46,8 +47,10 @@ class FuseKernels(Pass):
 
 
 def _fusible(graph: Graph) -> Iterator[Node]:
-    """The nodes that have a formula, less those whose results are known at compile time and so cost nothing."""
-    known = known_values(graph)
+    """The nodes that have a formula, less those whose results are known at compile time and so cost nothing,
+    and those that are part of how a matmul loads.
+    """
+    known = known_values(graph) | {step.output.name for steps in loading_steps(graph).values() for step in steps}
     for node in graph.nodes:
         if node.op in FORMULAS and node.output.name not in known and not node.marks.get(NO_TASK):
             data = [value for index, value in enumerate(node.inputs) if value and index not in OPS[node.op].static]

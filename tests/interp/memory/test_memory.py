@@ -6,7 +6,7 @@ from device_graphs import apply, assert_same_results, feeds_for, offset, placed
 
 import npulab
 from npulab.hw_model import plan_memory
-from npulab.interp.memory.machine import MemoryFault, has_plan, needs_memory_mode, run_memory
+from npulab.interp.memory.machine import MemoryFault, needs_memory_mode, run_memory
 from npulab.ir import GraphBuilder
 from npulab.ir.core import marks
 from npulab.passes.device import MarkPhonyOps, PlanMemory, ZeroCopy
@@ -176,7 +176,7 @@ def test_a_graph_without_a_whole_plan_is_refused():
 def test_a_plan_is_completed_round_the_recorded_offsets(recorded, use_planner):
     def run(axis):
         graph = placed(apply(joined(axis), MarkPhonyOps(check_legality=False)).graph, **recorded)
-        assert needs_memory_mode(graph) and has_plan(graph) == bool(recorded)
+        assert needs_memory_mode(graph) and graph.has_plan == bool(recorded)
         spare = plan_memory(graph).offsets if use_planner else {}
         return run_memory(graph, feeds_for(graph), offsets=spare)["y"]
 

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 import npulab
-from npulab.interp.step.layout import to_origin, to_storage
 from npulab.ir import GraphBuilder, TensorType
 from npulab.ir.analysis.inference import map_values
-from npulab.ir.core.layout import stored_as
+from npulab.ir.core.layout import stored_as, to_origin, to_storage
 from npulab.support.errors import GraphError
 
 

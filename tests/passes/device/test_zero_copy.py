@@ -7,7 +7,7 @@ from device_graphs import DEVICE_PASSES, apply, assert_same_results, count, feed
 
 import npulab
 from npulab import hw_model
-from npulab.interp.memory.machine import MemoryFault, check_plan, has_plan
+from npulab.interp.memory.machine import MemoryFault, check_plan
 from npulab.ir import GraphBuilder
 from npulab.ir.core.marks import NO_TASK
 from npulab.passes import Stage
@@ -285,8 +285,8 @@ def test_random_groups_run_in_place(seed):
 
 def test_a_pass_that_changes_a_planned_graph_drops_the_plan():
     planned = apply(pieces_of((2, 8), (2, 8), axis=0), PlanMemory()).graph
-    assert has_plan(planned) and apply(planned, MarkPhonyOps(), CopyConflicts()).graph is planned
-    assert not any(has_plan(apply(planned, each).graph) for each in (ZeroCopy(), DropPlan()))
+    assert planned.has_plan and apply(planned, MarkPhonyOps(), CopyConflicts()).graph is planned
+    assert not any(apply(planned, each).graph.has_plan for each in (ZeroCopy(), DropPlan()))
 
 
 @pytest.mark.parametrize("seed", range(4))

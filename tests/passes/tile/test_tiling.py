@@ -9,11 +9,10 @@ from tile_graphs import CHIP, SMALL, feeds_for
 
 import npulab
 from npulab import hw_model
-from npulab.interp.step.layout import to_storage
 from npulab.interp.tile.observation import observe_tiles
 from npulab.interp.tile.poison import padding_reader
 from npulab.ir import Value
-from npulab.ir.core.layout import stored_as
+from npulab.ir.core.layout import stored_as, to_storage
 from npulab.ir.loop_nest.builder import KernelBuilder
 from npulab.ir.tile_program.program import read_program
 from npulab.passes import Context

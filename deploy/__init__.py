@@ -1,0 +1,1 @@
+"""Whole-model costs that need passes or a front end."""

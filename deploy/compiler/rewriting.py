@@ -1,0 +1,68 @@
+"""Applies the graph passes' own rules, without the guards that only a saved model needs: opsets, growth, last bits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from npulab.ir import Graph, Node
+from npulab.ir.core.marks import GUESSED
+from npulab.passes.allowance import Allowance
+from npulab.passes.base import Context
+from npulab.passes.graph.attention import Attention
+from npulab.passes.graph.broadcasts import Broadcasts
+from npulab.passes.graph.casts import Casts
+from npulab.passes.graph.common_subexpressions import CommonSubexpressions
+from npulab.passes.graph.constant_branches import ConstantBranches
+from npulab.passes.graph.fold_affine import FoldAffine
+from npulab.passes.graph.fold_pad import FoldPad
+from npulab.passes.graph.gelu import Gelu
+from npulab.passes.graph.identities import Identities
+from npulab.passes.graph.norms import Norms
+from npulab.passes.graph.reshapes import Reshapes
+from npulab.passes.graph.softmax import Softmax
+from npulab.passes.graph.tensor_rewrite import TensorRewrite, leaves_pieces
+from npulab.passes.graph.transposes import Transposes, permutation
+from npulab.passes.rewrite import Replacement, Rewriter, sweep_until_done
+
+
+class _UnitTransposes(TensorRewrite):
+    """A transpose that moves only axes of size 1, as that of one token's heads does, is a view."""
+
+    def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
+        if node.op != "Transpose" or not node.output.type.is_static or not node.output.type.size:
+            return None
+        x = node.operands[0]
+        moved = [axis for axis in permutation(node) or () if x.type.static_shape[axis] > 1]
+        return rw.add("Reshape", [x, list(node.output.type.static_shape)]) if moved == sorted(moved) else None
+
+
+def taken_branches(graph: Graph) -> Graph:
+    return _rewritten(graph, [ConstantBranches()]) if any(node.op == "If" for node in graph.nodes) else graph
+
+
+def recovered(graph: Graph, attention: bool) -> Graph:
+    """The graph without idle nodes, and with the ops that exporters take apart put together again."""
+    graph = _rewritten(graph, [Identities(), Casts(), Broadcasts(), CommonSubexpressions()], repeat=False)
+    graph = _rewritten(graph, [Norms(), Gelu(), Softmax()], repeat=False)
+    return _rewritten(graph, [Attention()], repeat=False) if attention else graph
+
+
+def shortened(graph: Graph) -> Graph:
+    """The graph with chains of moves joined, and with pads, scales and shifts inside the layers beside them."""
+    return _rewritten(graph, [Transposes(), _UnitTransposes(), Reshapes(), Identities(), FoldPad(), FoldAffine()])
+
+
+def _rewritten(graph: Graph, rules: Sequence[TensorRewrite], repeat: bool = True) -> Graph:
+    """One sweep serves all the rules, since a sweep costs more than a rule does."""
+    context = Context(allowance=Allowance(graph, stays_onnx=False))
+    return sweep_until_done(graph, partial(_first_that_applies, rules), context, repeat)
+
+
+def _first_that_applies(rules: Sequence[TensorRewrite], node: Node, rw: Rewriter) -> Replacement:
+    for rule in rules if GUESSED not in node.marks else ():
+        result = rule.rewrite(node, rw)
+        if result is not None and not (rule.fuses and leaves_pieces(rw.effect(node, result), rw)):
+            return result
+        rw.nodes.clear()
+    return None

@@ -1,0 +1,1 @@
+"""What belongs to one kernel whichever compiler makes it, and what such a kernel is called."""
