@@ -4,6 +4,9 @@ from . import testing as testing
 from . import viz as viz
 from .deploy.estimator import estimate as estimate
 from .deploy.estimator import sweep as sweep
+from .deploy.llm import LlmEstimate as LlmEstimate
+from .deploy.llm import estimate_llm as estimate_llm
+from .deploy.llm import sweep_llm as sweep_llm
 from .equiv import AccuracyWarning as AccuracyWarning
 from .equiv import Verdict as Verdict
 from .equiv import check as check

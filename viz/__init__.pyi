@@ -9,5 +9,6 @@ from .plot_latency import plot_roofline as plot_roofline
 from .plot_latency import plot_timeline as plot_timeline
 from .plot_storage import plot_buffers as plot_buffers
 from .plot_storage import plot_memory as plot_memory
+from .plot_sweep import plot_sweep as plot_sweep
 from .report import save_report as save_report
 from .timeline import save_trace as save_trace

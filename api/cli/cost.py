@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from npulab.cli import generation
 from npulab.cli.options import ChipOption, JsonOption, Model, ShapeOption, parse_shapes, print_json
 from npulab.cli.terminal import working
 from npulab.support.guard import claim
@@ -17,17 +18,34 @@ def command(
     l2_resident: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="An input or weight already in L2.")
     ] = None,
-    top: Annotated[int, typer.Option(min=0, help="How many of the slowest kernels to list; 0 lists all.")] = 20,
+    top: Annotated[
+        int | None, typer.Option(min=0, help="How many of the slowest kernels to list; 0 lists all.")
+    ] = None,
     csv: Annotated[str | None, typer.Option(metavar="FILE", help="Also write a row for each kernel.")] = None,
     as_json: JsonOption = False,
+    batch: generation.Batch = None,
+    prompt: generation.Prompt = None,
+    generate: generation.Generate = None,
+    devices: generation.Devices = None,
+    dtype: generation.Dtype = None,
+    host_us: generation.HostTime = None,
+    passes: generation.Passes = None,
+    vary: generation.Vary = None,
+    plot: generation.PlotFile = None,
 ) -> None:
     """Estimate a model's latency and buffer use on a chip.
 
     The chips are 910b1 to 910b4, 310p and 950pr. Figures can follow the name: --chip 910b2,ub_bytes=256KiB
     """
-    from npulab.files import load
+    from npulab.files import is_config, load
     from npulab.hw_model import estimate, load_chip
 
+    run = {"batch": batch, "prompt": prompt, "generate": generate, "devices": devices, "host_us": host_us}
+    if is_config(model):
+        generation.refuse_options("is not for a config.json", shape=shape, l2_resident=l2_resident)
+        settings = run | {"chip": chip, "dtype": dtype or precision}
+        return generation.cost_of_generating(model, settings, passes, vary, top, csv, plot, as_json)
+    generation.refuse_options("is only for a config.json", **run, dtype=dtype, passes=passes, vary=vary, plot=plot)
     claim(csv)
     target, shapes = load_chip(chip), parse_shapes(shape)
     with working("estimating"):
@@ -37,4 +55,4 @@ def command(
     if as_json:
         print_json(cost.to_dict())
     else:
-        print(cost.text(top or None))
+        print(cost.text(20 if top is None else top or None))

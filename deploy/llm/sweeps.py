@@ -1,0 +1,67 @@
+"""Sweeps of a language model over sizes, types, chips and chip figures."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from npulab.deploy.llm.deployment import Deployment
+from npulab.deploy.llm.estimator import estimate_llm, precision_on, priced, whole
+from npulab.frontends.config.architecture import ConfigLike, read_architecture
+from npulab.hw_model import load_chip
+from npulab.hw_model.target.chip import FIGURES
+from npulab.support.errors import InputError, NpulabError
+from npulab.support.table import Table
+
+RESULTS = ("prefill_us", "decode_us", "tokens_per_s", "peak_bytes", "fits", "max_batch")
+
+
+class Sweep(Table):
+    """A table whose first columns are the settings that were varied."""
+
+    @property
+    def settings(self) -> list[str]:
+        return [name for name in self.columns if name not in (*RESULTS, "error")]
+
+
+def sweep_llm(config: ConfigLike, *, passes: Any = None, **settings: Any) -> Sweep:
+    """A row for every combination of the settings that are lists, such as `batch=[1, 8], gm_gb_per_s=[1600, 3200]`.
+
+    A setting is an argument of `estimate_llm` or a figure of the chip. A case that fails has its cause under "error".
+    """
+    model = read_architecture(config)
+    varied = {name: list(item) for name, item in settings.items() if _is_list(item)}
+    if empty := [name for name, items in varied.items() if not items]:
+        raise InputError(f"{empty[0]} lists nothing to sweep over")
+    arguments = inspect.signature(estimate_llm).parameters
+    defaults = {name: each.default for name, each in arguments.items() if name not in ("config", "passes")}
+    deployments: dict[Any, Deployment] = {}
+    rows = Sweep()
+    for values in itertools.product(*varied.values()):
+        case = defaults | settings | dict(zip(varied, values))
+        base = load_chip(case["chip"])
+        chip = load_chip(base, **{name: item for name, item in case.items() if name not in defaults})
+        precision = precision_on(chip, model, case["dtype"])
+        sizes = {name: whole(name, case[name]) for name in ("batch", "prompt", "generate", "devices")}
+        labels = case | {name: getattr(chip, name) for name in case if name in FIGURES}
+        labels |= sizes | {"chip": base.name, "dtype": precision.name}
+        rows.append({name: labels[name] for name in varied})
+        # A pass may ask what the chip is.
+        key = precision, sizes.pop("devices"), chip if passes else None
+        try:
+            if key not in deployments:
+                deployments[key] = Deployment.of(model, precision, key[1], chip, passes)
+            cost = priced(deployments[key], chip, host_us=case["host_us"], **sizes)
+            rows[-1] |= {name: getattr(cost, name) for name in RESULTS}
+        except NpulabError as error:
+            rows[-1]["error"] = str(error)
+    if all("error" in row for row in rows):
+        raise InputError(rows[0]["error"])
+    return rows
+
+
+def _is_list(item: Any) -> bool:
+    return isinstance(item, Iterable) and not isinstance(item, str | Mapping | os.PathLike)

@@ -1,0 +1,122 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from language_models import EXPERTS, QWEN3_8B
+
+import npulab
+
+SMALL = QWEN3_8B | {"num_hidden_layers": 4, "hidden_size": 1024, "intermediate_size": 2048, "vocab_size": 4096}
+MIXED = SMALL | EXPERTS | {"model_type": "qwen3_moe", "num_hidden_layers": 6, "decoder_sparse_step": 2}
+GIB = 2**30
+
+
+def forward(graph, batch, length, past):
+    shapes = {"batch_size": batch, "sequence_length": length, "past_sequence_length": past}
+    return npulab.estimate(graph, "a3", shapes, compiled=True)
+
+
+@pytest.mark.parametrize(("config", "dtype"), [(SMALL, "w8a8"), (SMALL, "w4a16"), (MIXED, "bfloat16")])
+def test_it_is_the_price_of_the_graph_with_all_its_layers(config, dtype):
+    cost = npulab.estimate_llm(config, "a3", dtype, batch=2, prompt=300, generate=2, host_us=100)
+    graph = npulab.from_config(config, dtype, cache=True, last_token=True)
+    prefill, step = forward(graph, 2, 300, 0), forward(graph, 2, 1, 300)
+    assert sum(kernel.runs for kernel in cost.decode.kernels) == len(step.kernels)
+    assert (cost.prefill_us - 100, cost.decode_us - 100) == pytest.approx((prefill.latency_us, step.latency_us), 0.01)
+    assert cost.weight_bytes == sum(value.type.nbytes for value in graph.constants.values() if value.identity)
+    assert (cost.total_us, cost.host_us) == (cost.prefill_us + cost.decode_us, 200)
+
+
+def test_a_decode_step_is_the_mean_over_the_growing_cache():
+    cost = npulab.estimate_llm(config := SMALL | {"num_hidden_layers": 1}, "a3", batch=32, prompt=8, generate=8001)
+    graph = npulab.from_config(config, "bfloat16", cache=True, last_token=True)
+    steps = [forward(graph, 32, 1, past).latency_us for past in range(508, 8008, 1000)]
+    assert cost.decode.device_us == pytest.approx(sum(steps) / len(steps), 0.03)
+
+
+def test_memory_follows_the_published_sizes():
+    cost = npulab.estimate_llm(QWEN3_8B, "a3", batch=8, prompt=1000, generate=24)
+    assert cost.weight_bytes == 2 * 8_190_735_360
+    assert cost.cache_bytes == 36 * 2 * 8 * 128 * 2 * 8 * 1024
+    widest = 8 * 1000 * 12288 * 2
+    assert 2 * widest < cost.activation_bytes < 4 * widest
+    sweep = npulab.sweep_llm(QWEN3_8B, chip="a3", batch=[cost.max_batch, cost.max_batch + 1], prompt=1000, generate=24)
+    assert [row["fits"] for row in sweep] == [True, False]
+
+
+def test_the_parts_add_up_and_lie_in_their_intervals():
+    cost = npulab.estimate_llm(QWEN3_8B, "a3", prompt=64)
+    for phase in cost.prefill, cost.decode:
+        assert sum(row["latency_us"] for row in phase.parts) == pytest.approx(phase.latency_us)
+        assert all(row["low_us"] < row["latency_us"] < row["high_us"] for row in phase.parts)
+    parts = {row["part"]: row for row in cost.decode.parts}
+    assert parts.keys() == {"linear layers", "logits", "attention", "vector ops", "host"}
+    assert parts["host"]["trust"] == "assumed"
+    # No step is faster than reading the weights of its matmuls.
+    assert parts["linear layers"]["latency_us"] > 2 * 6_945_767_424 / cost.chip.gm_gb_per_s / 1e3
+    assert cost.interval_us[0] < cost.total_us < cost.interval_us[1]
+
+
+def test_devices_share_the_weights_and_the_cache_and_pay_for_collectives():
+    one, two = (npulab.estimate_llm(QWEN3_8B, "a3", devices=count) for count in (1, 2))
+    assert (2 * two.weight_bytes, 2 * two.cache_bytes) == pytest.approx((one.weight_bytes, one.cache_bytes), 1e-3)
+    assert sum(row["runs"] for row in two.decode.table if row["op"] == "AllReduce") == 2 * 36 + 1
+    assert one.decode.device_us / 2 < two.decode.device_us < one.decode.device_us
+
+
+def test_a_users_pass_shows_in_every_layer():
+    @npulab.define_op("my.llm.Gate")
+    def gate(b, x):
+        return b.op("Swish", x)
+
+    gate.cost(lambda node, chip: 500.0)
+
+    class OwnGate(npulab.RewritePass):
+        def rewrite(self, node, rw):
+            if node.op == "Swish":
+                return rw.op("my.llm.Gate", *node.inputs)
+
+    cost = npulab.estimate_llm(SMALL, "a3", passes=[OwnGate()])
+    assert sum(row["latency_us"] for row in cost.decode.table if row["op"] == "my.llm.Gate") == pytest.approx(2000)
+
+
+def test_a_sweep_gives_the_estimates_of_its_cases_and_a_plot():
+    sweep = npulab.sweep_llm(QWEN3_8B, chip="a3", prompt=64, devices=[1, 0x10000], gm_gb_per_s=[1600, 3200])
+    assert sweep.settings == ["devices", "gm_gb_per_s"]
+    assert sweep[1]["decode_us"] == npulab.estimate_llm(QWEN3_8B, "a3,gm_gb_per_s=3200", prompt=64).decode_us
+    assert sweep[1]["decode_us"] < 0.8 * sweep[0]["decode_us"]
+    line = npulab.viz.plot_sweep(sweep, "gm_gb_per_s").axes[1].lines[0]
+    assert list(line.get_ydata()) == [row["decode_us"] / 1e3 for row in sweep[:2]]
+
+
+def test_a_chip_without_bfloat16_gets_float16_unless_the_type_is_asked_for():
+    assert npulab.estimate_llm(SMALL, "310p").dtype == "float16"
+    with pytest.raises(npulab.NpulabError, match="bfloat16"):
+        npulab.estimate_llm(SMALL, "310p", "bfloat16")
+
+
+def test_the_command(command, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_8B))
+    sizes = "--batch", 8, "--prompt", 512, "--generate", 16
+    status, text, _ = command("cost", "config.json", *sizes, "--devices", 2, "--dtype", "w8a8", "--top", 5)
+    assert status == 0 and max(map(len, text.splitlines())) <= 80 and "collectives" in text
+    found = json.loads(command("cost", ".", *sizes, "--json")[1])
+    assert found["total_us"] == npulab.estimate_llm(QWEN3_8B, batch=8, prompt=512, generate=16).total_us
+    status, text, _ = command("cost", "config.json", "--vary", "batch=1,4096", "--csv", "sweep.csv")
+    assert [line.split()[-2] for line in text.splitlines()] == ["fits", "True", "False"]
+    for call, cause in [
+        (("config.json", "--batch", 0), "batch must be a whole number"),
+        (("config.json", "--dtype", "int3"), "w4a16"),
+        (("config.json", "--shape", "input_ids=1x8"), "--shape"),
+        (("config.json", "--vary", "gm_gb_per_sec=1,2"), "gm_gb_per_s"),
+        (("demo:mlp", "--batch", 8), "--batch"),
+    ]:
+        status, _, error = command("cost", *call)
+        assert status == 2 and cause in error
+
+
+def test_a_query_starts_neither_jax_nor_onnx():
+    query = f"npulab.estimate_llm({MIXED}, 'a3', 'w8a8', devices=2).text()"
+    program = f"import sys, npulab; {query}; assert not {{'jax', 'onnx', 'scipy', 'matplotlib'}} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", program], check=True)
