@@ -15,6 +15,7 @@ from npulab.hw_model import load_chip
 from npulab.hw_model.target.chip import FIGURES
 from npulab.support.errors import InputError, NpulabError
 from npulab.support.table import Table
+from npulab.support.text import spell_bytes
 
 RESULTS = ("prefill_us", "decode_us", "tokens_per_s", "peak_bytes", "fits", "max_batch")
 
@@ -25,6 +26,14 @@ class Sweep(Table):
     @property
     def settings(self) -> list[str]:
         return [name for name in self.columns if name not in (*RESULTS, "error")]
+
+    def _cells(self) -> tuple[list[str], list[list[str]], str]:
+        columns, cells, sides = super()._cells()
+        for row, line in zip(self, cells):
+            for place, name in enumerate(columns):
+                if name in row and name.endswith(("_bytes", "_us")):
+                    line[place] = spell_bytes(row[name]) if name.endswith("_bytes") else f"{row[name]:,.0f}"
+        return columns, cells, sides
 
 
 def sweep_llm(config: ConfigLike, *, passes: Any = None, **settings: Any) -> Sweep:
