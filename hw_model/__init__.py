@@ -9,7 +9,8 @@ from npulab.hw_model.estimator import price_node as price_node
 from npulab.hw_model.fit.calibration import Calibration, calibrate
 from npulab.hw_model.fit.samples import Timed
 from npulab.hw_model.queries import best_tilings, cost_change, estimate_op, tiling_front
-from npulab.hw_model.report import Estimate, Kernel
+from npulab.hw_model.report import Estimate
+from npulab.hw_model.results.kernel import Kernel
 from npulab.hw_model.sweeps import sweep
 from npulab.hw_model.target.chip import ALIGNMENT as ALIGNMENT
 from npulab.hw_model.target.chip import Chip

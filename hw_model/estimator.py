@@ -13,7 +13,8 @@ from npulab.hw_model.allocation.sizes import at_shapes, is_view, known_values, s
 from npulab.hw_model.allocation.subgraphs import bodies
 from npulab.hw_model.fused_nodes.loading import with_loading_inside
 from npulab.hw_model.fused_nodes.naming import kernel_op
-from npulab.hw_model.report import Estimate, Kernel
+from npulab.hw_model.report import Estimate
+from npulab.hw_model.results.kernel import Kernel
 from npulab.hw_model.target.chip import Chip
 from npulab.hw_model.target.chip_file import ChipLike, load_chip
 from npulab.hw_model.templates.kernel_cost import FitError, KernelCost
@@ -22,7 +23,7 @@ from npulab.hw_model.templates.trust import Trust, main_dtype, trust
 from npulab.hw_model.templates.work import Tiling
 from npulab.hw_model.workloads.describe import describe
 from npulab.hw_model.workloads.in_place import cache_write, new_rows
-from npulab.hw_model.workloads.launch import Launch
+from npulab.hw_model.workloads.launch import Launch, logical
 from npulab.ir import DType, Graph, Node, Shapes, Value
 from npulab.ir.analysis.inference import map_values
 from npulab.ir.core import marks
@@ -30,9 +31,7 @@ from npulab.ir.core.dtypes import FLOAT32, REALS, as_dtype
 from npulab.ir.ops.control import CONTROL_OPS
 from npulab.support.errors import InputError, UnsupportedError
 
-_CONVERSIONS = (
-    "each convolution on plain tensors pays for its own TransData; npulab opt chooses layouts that need fewer"
-)
+_CONVERSIONS = "each convolution on plain tensors pays for its own TransData; a compiler's 2-D chains share theirs"
 
 
 def estimate(
@@ -132,7 +131,7 @@ class _Walk:
             elif node.decomposition and any(each.op in CONTROL_OPS for each in node.decomposition.walk()):
                 # Branches and loops are several launches, whatever holds them.
                 body = settle(node.decomposition, [value.type for value in node.operands])
-                yield from self.kernels(*body, f"{prefix}{node.name}/")
+                yield from (replace(each, node=node.name) for each in self.kernels(*body, f"{prefix}{node.name}/"))
             elif node.op in CONTROL_OPS:
                 yield from self._control(node, known, prefix)
             elif not any(value.type.size for value in (*node.operands, *node.outputs)):
@@ -161,7 +160,7 @@ class _Walk:
             written = ()  # most of the cache stays where it was
             self.l2.hand_on(node)
         self.l2.use((*whole, *written), fresh + work.written_bytes)
-        shapes = tuple(value.type.static_shape for value in launch.reads if value)
+        shapes = tuple(logical(value) for value in launch.reads if value)
         trusted = trust(self.chip, launch.kind, work, caveat, name in self.tilings)
         return Kernel(
             name,
@@ -173,6 +172,7 @@ class _Walk:
             trusted,
             warm,
             launch.runs,
+            node.name,
         )
 
     def _control(self, node: Node, known: set[str], prefix: str) -> Iterator[Kernel]:
@@ -183,7 +183,7 @@ class _Walk:
             given = [name for name, value in body.handed.items() if value.name in known]
             path = f"{prefix}{node.name}/{body.name}/"
             kernels = [
-                replace(k, runs=k.runs * body.runs)
+                replace(k, runs=k.runs * body.runs, node=node.name)
                 for k in inner.kernels(with_loading_inside(body.graph), body.assumed, path, given)
             ]
             options.append((body, inner, kernels))

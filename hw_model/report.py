@@ -4,55 +4,25 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from html import escape
+from textwrap import wrap
 from typing import Any
 
 from npulab.hw_model.allocation.plan import MemoryPlan, as_recorded, plan_static
 from npulab.hw_model.interval import interval_us
+from npulab.hw_model.results.breakdown import by_layer, by_shape
+from npulab.hw_model.results.kernel import Kernel
+from npulab.hw_model.results.terminal import AS_TEXT, COLUMNS
 from npulab.hw_model.target.chip import BUFFERS, Chip
-from npulab.hw_model.templates.kernel_cost import PIPES, FitError, KernelCost
-from npulab.hw_model.templates.trust import Trust
-from npulab.hw_model.templates.work import Tiling
+from npulab.hw_model.templates.kernel_cost import PIPES, FitError
 from npulab.ir import Graph
+from npulab.ir.analysis.layers import Path, layer_paths
 from npulab.support.table import Table
 from npulab.support.text import printable, spell_bytes
 
-
-@dataclass(frozen=True)
-class Kernel:
-    """One launch in a graph."""
-
-    name: str  # its node's; inside a subgraph, a path such as "loop/body/add"
-    op: str
-    kind: str
-    dtype: str
-    shapes: tuple[tuple[int, ...], ...]  # of what it reads
-    cost: KernelCost  # of one run
-    trust: Trust
-    warm: tuple[float, ...] = ()  # the part of each read that L2 held
-    runs: int = 1
-
-    @property
-    def latency_us(self) -> float:
-        return self.cost.latency_us * self.runs
-
-    @property
-    def tiling(self) -> Tiling:
-        return self.cost.tiling
-
-    @property
-    def peak_bytes(self) -> dict[str, int]:
-        return self.cost.peak_bytes
-
-    @property
-    def path_bytes(self) -> Mapping[str, int]:
-        return self.cost.path_bytes
-
-    def to_dict(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("name", "op", "kind", "dtype", "shapes", "runs")}
-        return own | self.cost.to_dict() | {"latency_us": self.latency_us, "trust": asdict(self.trust)}
+_TOP = 12
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -97,7 +67,7 @@ class Estimate:
         paths = sorted({path for kernel in self.kernels for path in kernel.path_bytes})
         return Table(
             {name: getattr(kernel, name) for name in ("name", "op", "kind", "dtype", "runs", "latency_us")}
-            | {"shapes": _spell_shapes(kernel), "bound": kernel.cost.bound, "tiling": str(kernel.tiling)}
+            | {"shapes": kernel.spelled_shapes, "bound": kernel.cost.bound, "tiling": str(kernel.tiling)}
             | {"cores": kernel.tiling.cores, "tails": "x".join(map(str, kernel.cost.tails))}
             | {"flops": kernel.cost.work.flops}
             | {name: getattr(kernel.cost, name) for name in ("tiles", "memory_bytes", "roofline_us", "launch_us")}
@@ -107,6 +77,20 @@ class Estimate:
             | {"trust": kernel.trust.level, "trust_reason": kernel.trust.reason}
             for kernel in self.kernels
         )
+
+    @property
+    def by_shape(self) -> Table:
+        """A row for each distinct kernel, with how often it runs."""
+        return by_shape(self.kernels, self._paths)
+
+    @property
+    def by_layer(self) -> Table:
+        """A row for each layer, or for a stretch of like ones."""
+        return by_layer(self.kernels, self._paths)
+
+    @cached_property
+    def _paths(self) -> dict[str, Path]:
+        return {node.name: path for node, path in zip(self.graph.nodes, layer_paths(self.graph))}
 
     @property
     def by_op(self) -> Table:
@@ -130,7 +114,9 @@ class Estimate:
     def to_dict(self) -> dict[str, Any]:
         return {
             "chip": self.chip.name,
+            "compiled": self.compiled,
             "latency_us": self.latency_us,
+            "interval_us": list(self.interval_us),
             "peak_bytes": self.peak_bytes,
             "memory": {name: getattr(self.memory, name) for name in ("peak_bytes", "lower_bound", "weight_bytes")},
             "fits": self.misfit is None,
@@ -139,37 +125,45 @@ class Estimate:
             "notes": list(self.notes),
             "trust": self.trust,
             "by_op": self.by_op,
+            "by_layer": self.by_layer,
+            "by_shape": self.by_shape,
             "kernels": [kernel.to_dict() for kernel in self.kernels],
         }
 
     def _summary(self) -> list[str]:
         plan, free = self.memory, ", ".join(f"{count} {reason}" for reason, count in self.free.items())
-        buffers = (f"{n} {spell_bytes(self.peak_bytes[n])} of {spell_bytes(s)}" for n, s in self.chip.buffers.items())
+        use = {n: f"{n} {spell_bytes(self.peak_bytes[n])} of {spell_bytes(s)}" for n, s in self.chip.buffers.items()}
         return [
-            f"{self.latency_us:,.1f} us on {self.chip.name}; kernels: {len(self.kernels)}"
-            + (f"; free nodes: {free}" if free else ""),
+            f"{self.latency_us:,.1f} us on {self.chip.name}, {'compiled' if self.compiled else 'as written'}; "
+            f"80% interval {self.interval_us[0]:,.1f} to {self.interval_us[1]:,.1f} us",
+            f"kernels: {len(self.kernels)}" + (f"; free nodes: {free}" if free else ""),
             f"global memory: activations {spell_bytes(plan.peak_bytes)} (lower bound {spell_bytes(plan.lower_bound)}), "
             f"weights {spell_bytes(plan.weight_bytes)}",
-            f"buffers: {', '.join(buffers)}",
-            *([str(self.misfit)] if self.misfit else []),
+            "buffers: {l1}, {ub},".format(**use),
+            "  {l0a}, {l0b}, {l0c}".format(**use),
+            *(str(self.misfit).replace(": ", ":\n  ").splitlines() if self.misfit else []),
             *self.notes,
         ]
 
-    def _tables(self, top: int | None) -> list[tuple[str, Table]]:
-        cut = top is not None and top < len(self.kernels)
-        shown = sorted(self.kernels, key=lambda kernel: -kernel.latency_us)[:top] if cut else self.kernels
-        kernels = Table(
-            {"kernel": kernel.name, "op": kernel.op, "shapes": _spell_shapes(kernel), "tiling": str(kernel.tiling)}
-            | {"cores": kernel.tiling.cores, "bound": kernel.cost.bound, "latency_us": kernel.latency_us}
-            for kernel in shown
-        )
-        title = f"The {top} slowest of {len(self.kernels)} kernels" if cut else "Kernels"
-        return [(title, kernels), ("By op", self.by_op), ("How far to trust it", self.trust)] if self.kernels else []
+    def _tables(self, top: int | None) -> dict[str, tuple[str, Table]]:
+        """Each with its title, and cut to its `top` slowest rows."""
+        tables = {"shape": self.by_shape, "layer": self.by_layer, "op": self.by_op}
+        if len(tables["layer"]) < 2:
+            del tables["layer"]
+        if len(tables["op"]) == len(tables["shape"]):
+            del tables["op"]
+        shown = {}
+        for name, table in tables.items():
+            kept = sorted(sorted(range(len(table)), key=lambda at: -table[at]["latency_us"])[:top])
+            title = f"By {name}" + f": the {len(kept)} slowest of {len(table)}" * (len(kept) < len(table))
+            shown[name] = title, Table(table[at] for at in kept)
+        return shown | {"trust": ("How far to trust it", self.trust)} if self.kernels else {}
 
-    def text(self, top: int | None = 20) -> str:
-        """The report, with the `top` slowest kernels, or with all of them in order."""
-        tables = [f"{title}\n{table}" for title, table in self._tables(top)]
-        return "\n\n".join([*tables, "\n".join(map(printable, self._summary()))])
+    def text(self, top: int | None = _TOP) -> str:
+        """The report in 80 columns, with the `top` slowest rows of each table, or with all of them."""
+        tables = [f"{title}\n{AS_TEXT[name](table)}" for name, (title, table) in self._tables(top).items()]
+        lines = (part for line in self._summary() for part in wrap(printable(line), COLUMNS, subsequent_indent="  "))
+        return "\n\n".join([*tables, "\n".join(lines)])
 
     def __str__(self) -> str:
         return self.text()
@@ -179,10 +173,5 @@ class Estimate:
 
     def _repr_html_(self) -> str:
         summary = "<br>".join(escape(printable(line)) for line in self._summary())
-        tables = "".join(f"<p><b>{title}</b></p>{table._repr_html_()}" for title, table in self._tables(20))
+        tables = "".join(f"<p><b>{title}</b></p>{table._repr_html_()}" for title, table in self._tables(_TOP).values())
         return f"<div><p>{summary}</p>{tables}</div>"
-
-
-def _spell_shapes(kernel: Kernel) -> str:
-    shapes = ["x".join(map(str, shape)) or "1" for shape in kernel.shapes]
-    return "; ".join(shapes if len(shapes) < 5 else [*shapes[:3], f"{len(shapes) - 3} more"])

@@ -94,7 +94,7 @@ def optimize(
         _require_runnable_sizes(graph)
     if to != "graph":
         input_shapes(graph, shapes)
-    start, checker = Snapshot(graph, load_chip(chip), shapes), Checker(settings) if check else None
+    start, checker = Snapshot(graph, load_chip(chip), shapes, precision), Checker(settings) if check else None
     run = _Run(start, to, Allowance(graph, stays_onnx=to == "graph", regroup=regroup), checker, strict, special_values)
     work = [(each.name, partial(run.apply, each)) for each in chosen]
     if precision is not None:
@@ -163,7 +163,7 @@ class _Run:
         is_kept, after = verdict is None or verdict.status == "equivalent", made.graph
         start = self.current
         if is_kept and after is not before:
-            self.current = Snapshot(after, start.chip, start.shapes)
+            self.current = replace(start, graph=after)
         seconds, rejected = time.perf_counter() - began, None if is_kept else after
         self.steps.append(Step(each.name, verdict, tuple(context.notes), seconds, start, self.current, rejected))
 
@@ -218,7 +218,7 @@ class _Run:
             raise PrecisionError(_CONVERSION, shortfall(search, best), self._so_far(), refused, best.graph)
         if best.narrow:
             verify(best.graph)
-            self.current = Snapshot(best.graph, start.chip, start.shapes)
+        self.current = replace(start, graph=best.graph if best.narrow else start.graph, precision=None)
         verdict = Verdict(
             "equivalent", f"within the stated error: {report.summary}", error=best.error, notes=report.notes
         )

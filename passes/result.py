@@ -10,6 +10,7 @@ from npulab.equiv import Verdict
 from npulab.equiv.tuning import LARGE_ACCURACY_LOSS
 from npulab.hw_model import Estimate, estimate
 from npulab.ir import Graph, Shapes
+from npulab.ir.core.dtypes import as_dtype
 from npulab.passes.precision.report import Conversion
 from npulab.support.errors import NpulabError
 from npulab.support.text import html_table, printable, spell_bytes, text_table
@@ -26,12 +27,14 @@ class Snapshot:
     graph: Graph
     chip: Any
     shapes: Shapes | None
+    # The dtype that the graph is yet to be converted to, and in which it is priced meanwhile.
+    precision: Any = None
 
     @cached_property
     def cost(self) -> Estimate | str:
         """The estimate, or why there is none."""
         try:
-            return estimate(self.graph, self.chip, self.shapes)
+            return estimate(self.graph, self.chip, self.shapes, precision=self.precision)
         except NpulabError as error:
             return str(error)
 
@@ -180,10 +183,12 @@ class Result:
         return rows
 
     def _remarks(self) -> list[str]:
-        unpriced = [f"no estimate: {self._start.cost}"] if isinstance(self._start.cost, str) else []
-        if unpriced and self.precision and self.precision.latency_us is not None:
-            unpriced = [f"only the conversion has an estimate, at its largest sample: {self._start.cost}"]
-        return unpriced + [remark for step in self.steps for remark in step._remarks()] + list(self.notes)
+        pricing = [f"no estimate: {self._start.cost}"] if isinstance(self._start.cost, str) else []
+        if pricing and self.precision and self.precision.latency_us is not None:
+            pricing = [f"only the conversion has an estimate, at its largest sample: {self._start.cost}"]
+        if self._start.precision is not None and not pricing:
+            pricing = [f"until the conversion, all of float32 is priced as {as_dtype(self._start.precision).name}"]
+        return pricing + [remark for step in self.steps for remark in step._remarks()] + list(self.notes)
 
     def __str__(self) -> str:
         converted = ["", str(self.precision)] if self.precision else []

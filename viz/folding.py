@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
-from npulab.ir import Graph, Node
+from npulab.ir import Graph
+from npulab.ir.analysis.layers import Path, layer_paths, split_path
 from npulab.support.errors import InputError
 
-Path = tuple[str, ...]
 # With fewer boxes than this, a fold says too little.
 _FEWEST = 3
 
@@ -35,14 +35,7 @@ class Layers:
 
     @cached_property
     def paths(self) -> list[Path]:
-        """Each node's layer: from its own name or, in a model without such names, from those of its weights."""
-        found = [_split(node.name.rpartition("/")[0]) for node in self.graph.nodes]
-        if 4 * sum(map(bool, found)) < len(found):
-            found = [own or _of_weights(node) for own, node in zip(found, self.graph.nodes)]
-        # A node that names no layer counts with the one before it.
-        for at in range(1, len(found)):
-            found[at] = found[at] or found[at - 1]
-        return found
+        return layer_paths(self.graph)
 
     def select(self, layer: str) -> Sequence[int]:
         """The nodes of a layer such as `layers.3/mlp`, or of a span such as `120:180`."""
@@ -51,7 +44,7 @@ class Layers:
             if not (members := range(count)[int(span[1] or 0) : int(span[2] or count)]):
                 raise InputError(f"the span {layer!r} holds none of the graph's {count} nodes")
             return members
-        wanted = _split(layer)
+        wanted = split_path(layer)
         chosen = [
             at
             for at, path in enumerate(self.paths)
@@ -86,12 +79,3 @@ def _stretches(groups: Sequence[Group], limit: int) -> list[Group]:
     size = max(math.ceil(len(groups) / limit), min(math.isqrt(len(groups)) * 2, limit // 2), 1)
     chunks = (groups[start : start + size] for start in range(0, len(groups), size))
     return [Group([at for group in chunk for at in group.members]) for chunk in chunks]
-
-
-def _split(name: str) -> Path:
-    """`layers.3/mlp.up` is ("layers.3", "mlp", "up"): a number stays with the name before it."""
-    return tuple(part for part in re.split(r"/|\.(?![0-9]+(?:[./]|$))", re.sub(r"/(?=[0-9]+(/|$))", ".", name)) if part)
-
-
-def _of_weights(node: Node) -> Path:
-    return max((_split(value.name)[:-1] for value in node.operands if value.is_constant), key=len, default=())

@@ -13,11 +13,11 @@ import numpy as np
 from npulab.equiv import tuning
 from npulab.equiv.align.bodies import bodies_of
 from npulab.equiv.inputs.aims import largest_numbers
-from npulab.equiv.inputs.requirements import Requirement
 from npulab.equiv.inputs.sizes import symbols_of
 from npulab.equiv.inputs.work import trips_of
 from npulab.equiv.numeric.terms import Operation, Side, Term, Terms, cone
 from npulab.ir import Dim, SymDim, Trait, Value, dims, has_trait
+from npulab.ir.analysis.requirements import Requirement
 from npulab.ir.core import dtypes
 from npulab.ir.core.rule_table import RuleTable
 

@@ -9,11 +9,13 @@ from typing import Any, TypeAlias
 
 from npulab.ir import dims
 from npulab.ir.analysis.inference import with_input_types
+from npulab.ir.analysis.requirements import fitting_sizes
 from npulab.ir.core.graph import Graph, Value
 from npulab.support.errors import InputError
 
 # An input's name to its shape, or a symbol's name to its size.
 Shapes: TypeAlias = Mapping[str, Sequence[int] | int]
+_EXAMPLE_SIZE = 8
 
 
 def require_known_inputs(graph: Graph, names: Iterable[str]) -> None:
@@ -60,13 +62,18 @@ def input_shapes(graph: Graph, shapes: Shapes | None, default: int | None = None
             return graph.defaults[value.name].shape
         if value.shape is None or (unbound and default is None):
             what = "rank" if value.shape is None else f"dimension {unbound[0] or '?'}"
-            example = "x".join(str(size) if isinstance(size, int) else "8" for size in shape) or "1x8"
+            fitting = fitting_sizes(graph, sizes, _EXAMPLE_SIZE)
+            example = "x".join(str(_or_example(dims.substitute(size, fitting))) for size in shape) or "1x8"
             raise InputError(
                 f"the {what} of input {value.name!r} is unbound; give its shape, as in --shape {value.name}={example}"
             )
         return tuple(size if isinstance(size, int) else default or 0 for size in shape)
 
     return {value.name: fixed(value) for value in graph.inputs}
+
+
+def _or_example(size: dims.Dim) -> int:
+    return size if isinstance(size, int) else _EXAMPLE_SIZE
 
 
 def specialize(graph: Graph, shapes: Shapes | None) -> Graph:

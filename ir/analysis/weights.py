@@ -13,12 +13,16 @@ from npulab.support.errors import InputError
 
 # A longer table of indices is data that no shape depends on.
 _LONGEST_LIST = 256
+# A mask's contents tell whether an attention is causal.
+_LARGEST_MASK = 2**24
 SAVING_AS_ONNX = "an ONNX file, unlike a .npug,"
 
 
 def is_weight(tensor: TensorType) -> bool:
     """Tells weights from the settings that a graph needs for its shapes and its patterns: sizes, axes, an epsilon."""
-    if tensor.dtype in dtypes.INDICES or tensor.dtype == dtypes.BOOL:
+    if tensor.dtype == dtypes.BOOL:
+        return tensor.size > _LARGEST_MASK
+    if tensor.dtype in dtypes.INDICES:
         return tensor.size > _LONGEST_LIST
     return tensor.size > (MAX_CARRIED if (tensor.rank or 0) < 2 else 1)
 

@@ -89,7 +89,8 @@ def _fused(node: Node, scores: Scores, attrs: dict[str, Any], rw: Rewriter) -> V
     if are_sequences:
         attrs |= {"q_num_heads": heads, "kv_num_heads": groups}
     operands = [_as_sequence(each, rw) if are_sequences else _as_heads(each, rw) for each in (q, k, v)]
-    y: Value = rw.add("Attention", [*operands, _mask(scores, folding, operands, attrs, rw)], attrs).output
+    name = "".join(node.name.rpartition("/")[:2]) + "attention"  # in the layer of its pieces
+    y: Value = rw.add("Attention", [*operands, _mask(scores, folding, operands, attrs, rw)], attrs, name=name).output
     if are_sequences:
         y = rw.op("Transpose", rw.op("Reshape", y, [0, 0, heads, v.shape[3]]), perm=TOKENS_AND_HEADS)
     if node.output.rank == 3:

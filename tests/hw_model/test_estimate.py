@@ -208,7 +208,7 @@ def test_the_command_exports_and_never_imports_jax(tmp_path):
     def run(*arguments):
         return subprocess.run([*command, *arguments], capture_output=True, text=True, cwd=tmp_path)
 
-    done = run("--shape", "x=8x64", "--chip", "Ascend950PR", "--json", "--csv", "out.csv")
+    done = run("--shape", "x=8x64", "--chip", "Ascend950PR", "--json", "--csv", "out.csv", "--as-written")
     assert (done.returncode, done.stderr) == (0, "False\n")
     assert json.loads(done.stdout)["latency_us"] == estimate(graph, "950pr", {"x": (8, 64)}).latency_us
     assert len((tmp_path / "out.csv").read_text().splitlines()) == 2

@@ -1,0 +1,140 @@
+import json
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import npulab
+from npulab import GraphBuilder, TensorType, estimate
+
+CACHE, ROWS = (4, 8, 4096, 128), (4, 8, 1, 128)
+
+
+def written(op):
+    b = GraphBuilder()
+    cache, rows = b.input("cache", "float16", CACHE), b.input("rows", "float16", ROWS)
+    if op == "Attention":
+        operands = rows, rows, rows, None, cache, b.input("values", "float16", CACHE)
+        return b.build(*b.op(op, *operands, outputs=3))
+    if op == "ScatterND":
+        return b.build(b.op(op, cache, b.input("places", "int64", (*ROWS[:3], 3)), rows))
+    return b.build(b.op(op, cache, rows, axis=2))
+
+
+def from_jax():
+    shapes = (jax.ShapeDtypeStruct(shape, "float16") for shape in (CACHE, ROWS))
+    update = lambda cache, rows, at: jax.lax.dynamic_update_slice(cache, rows, (0, 0, at, 0))  # noqa: E731
+    return npulab.from_jax(update, *shapes, np.int32(5))
+
+
+@pytest.mark.parametrize("op", ["TensorScatter", "ScatterND", "Concat", "Attention", "dynamic_update_slice"])
+def test_only_the_new_rows_of_a_cache_move(op):
+    graph = from_jax() if op == "dynamic_update_slice" else written(op)
+    plain, compiled = estimate(graph), estimate(graph, compiled=True)
+    caches = (1 + (op == "Attention")) * TensorType("float16", CACHE).nbytes
+
+    def stored(cost):
+        return sum(kernel.cost.work.written_bytes for kernel in cost.kernels)
+
+    assert caches <= stored(plain) < 1.01 * caches and stored(compiled) < caches / 1000
+    assert compiled.memory.peak_bytes < 1.01 * caches < plain.memory.peak_bytes
+
+
+def test_a_cache_that_is_still_needed_is_copied_and_one_in_place_stays_cold():
+    def cost(needs_the_old):
+        b = GraphBuilder()
+        cache = b.input("cache", "float16", CACHE)
+        new = b.op("TensorScatter", cache, b.input("rows", "float16", ROWS))
+        return estimate(b.build(new, b.op("Neg", cache if needs_the_old else new)), compiled=True)
+
+    assert cost(True).kernels[0].cost.work.written_bytes == TensorType("float16", CACHE).nbytes
+    assert cost(False).kernels[1].warm == (0,)
+
+
+def layers(count=3):
+    b = GraphBuilder("model")
+    x = b.op(
+        "Gather", b.constant(TensorType("float32", (99, 256))), b.input("ids", "int64", ("n",)), name="/embed/Gather"
+    )
+    for at in range(count):
+        w = b.op("Transpose", b.constant(TensorType("float32", (256, 256)), name=f"w{at}"), name=f"/h.{at}/Transpose")
+        x = b.op("Mul", b.op("MatMul", x, w, name=f"/h.{at}/a_module_with_a_very_long_name/MatMul"), 0.5)
+        x = b.op("Softmax", x, name=f"/h.{at}/odds/Softmax")
+    return b.build(x)
+
+
+@pytest.mark.parametrize("chip", ["910b2", "310p"])
+def test_a_weight_stays_in_l2_through_folding_and_layouts(chip):
+    cost = estimate(layers(), chip, {"n": 8}, ["w1"], compiled=True)
+    assert [kernel.warm[1] for kernel in cost.kernels if kernel.kind == "matmul"] == [0, 1, 0]
+    with pytest.raises(npulab.InputError, match="'w9', which is no value"):
+        estimate(layers(), chip, {"n": 8}, ["w9"], compiled=True)
+
+
+def test_tied_embeddings_are_held_once():
+    b = GraphBuilder()
+    table = b.constant(TensorType("float16", (4096, 256)))
+    rows = b.op("Gather", table, b.input("ids", "int64", (8,)))
+    cost = estimate(b.build(b.op("MatMul", rows, b.op("Transpose", table))), compiled=True)
+    assert cost.memory.weight_bytes == table.type.nbytes and len(cost.kernels) == 2
+
+
+def test_a_causal_mask_outlives_the_weights():
+    b = GraphBuilder()
+    q, k, v = (b.input(name, "float32", (1, 2, 64, 16)) for name in "qkv")
+    scores = b.op("Where", np.tri(64, dtype=bool), b.op("MatMul", q, b.op("Transpose", k, perm=(0, 1, 3, 2))), -np.inf)
+    (node,) = estimate(b.build(b.op("MatMul", b.op("Softmax", scores), v)), compiled=True).graph.nodes
+    assert node.attrs["is_causal"]
+
+
+def test_sizes_that_depend_on_data_are_still_guessed():
+    b = GraphBuilder()
+    found = b.op("NonZero", b.op("Relu", b.op("Neg", b.input("x", "float32", ("n", 30)))))
+    cost = estimate(b.build(b.op("Abs", b.op("Neg", found))), shapes={"n": 10}, compiled=True)
+    assert cost.kernels[0].op == "Neg+Relu" and "depends on data" in cost.kernels[-1].trust.reason
+
+
+def test_the_report_groups_layers_and_shapes_in_80_columns():
+    cost = estimate(layers(12), shapes={"n": 8}, compiled=True)
+    assert [(row["layer"], row["count"], row["kernels"]) for row in cost.by_layer] == [
+        ("embed", 1, 1),
+        ("h.0-11", 12, 2),
+    ]
+    assert {row["op"]: (row["count"], row["where"]) for row in cost.by_shape}["Softmax"] == (12, "h.*/odds")
+    for table in (cost.by_layer, cost.by_shape):
+        assert sum(row["latency_us"] for row in table) == pytest.approx(cost.latency_us)
+    text = str(cost)
+    assert max(map(len, text.splitlines())) <= 80 and text.count("Softmax") == 1
+    for shown in (text, cost._repr_html_()):
+        assert "compiled; 80% interval {:,.1f} to {:,.1f} us".format(*cost.interval_us) in shown and "h.0-11" in shown
+    assert "as written" in str(estimate(layers(), shapes={"n": 8}))
+
+
+def test_a_sweep_compiles_each_case():
+    rows = npulab.sweep(layers(), [{"n": 8}, {"n": 64}], chips=["310p"], compiled=True)
+    assert [row["latency_us"] for row in rows] == [
+        estimate(layers(), "310p", {"n": n}, compiled=True).latency_us for n in (8, 64)
+    ]
+    assert rows[0]["latency_us"] < npulab.sweep(layers(), [{"n": 8}], chips=["310p"])[0]["latency_us"]
+
+
+def test_the_command_compiles_by_default_without_jax(tmp_path):
+    npulab.save(graph := npulab.load("demo:cnn"), path := tmp_path / "model.onnx")
+    shape = [2 if not isinstance(size, int) else size for size in graph.inputs[0].shape]
+    shapes = {graph.inputs[0].name: shape}
+    script = f"""
+import sys, npulab, npulab.cli
+npulab.estimate(npulab.load(sys.argv[2]), shapes={shapes}, compiled=True)
+try:
+    npulab.cli.main()
+finally:
+    assert "jax" not in sys.modules"""
+    option = f"{graph.inputs[0].name}={'x'.join(map(str, shape))}"
+    command = [sys.executable, "-c", script, "cost", path, "--shape", option, "--json"]
+    found = json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+    assert found["compiled"] and found == json.loads(
+        json.dumps(estimate(graph, shapes=shapes, compiled=True).to_dict())
+    )
+    assert found["latency_us"] < estimate(graph, shapes=shapes).latency_us
