@@ -36,6 +36,7 @@ class Context:
     notes: list[str] = field(default_factory=list)
     # Shared by the passes of a pipeline. A pass that is run on its own has none.
     allowance: Allowance | None = None
+    special_values: bool = False  # whether NaN, infinity and the sign of zero must come out as they did
 
     def note(self, text: str) -> None:
         """Tell the user something, such as why a node was left alone."""

@@ -144,7 +144,9 @@ class _Run:
         if self.special_values and each.changes_special_values:
             self.steps.append(Step(each.name, None, (), 0, self.current, self.current, skipped=True))
             return
-        context = Context(self.current.chip, self.current.shapes, allowance=self.allowance)
+        context = Context(
+            self.current.chip, self.current.shapes, allowance=self.allowance, special_values=self.special_values
+        )
         with self._blaming(each, PrecheckError, "refuses its input"):
             each.precheck(before, context)
         verify(before)  # after the precheck, whose own account of a broken graph is the more exact

@@ -111,7 +111,7 @@ class Machine:
         parts = memories.parts(target, written)
         self._check_in_place(beat, parts)
         for part, result in zip(parts, results):
-            if node.attrs.get("atomic"):
+            if node.attrs.get("atomic") and target.memory == "gm":
                 # Core by core, since several may write the same elements.
                 for row in range(len(part)):
                     part[row] = self._tensor_op(node.attrs["atomic"], part[row, ...], result[row, ...])
@@ -144,6 +144,9 @@ class Machine:
         node, spans = beat.step.node, beat.spans[-1]
         if node.op == "tile.Alloc":
             return []
+        if node.attrs.get("atomic") and beat.step.windows[-1].memory != "gm":  # each core has a tile of its own
+            batch = self._tensor_op(node.attrs["atomic"], self._so_far(beat, 1), self._batch(beat, 0, sources[0]))
+            return [_part(batch, span) for span in spans]
         if node.op in (*tile.COPIES, *tile.WRITES):
             perm = node.attrs.get("perm")
             return [part.transpose(0, *np.add(perm, 1)) for part in sources[0]] if perm else list(sources[0])
@@ -153,6 +156,8 @@ class Machine:
             if node.op == "tile.FillPad":
                 _gather(batch, self.memories.parts(beat.step.windows[-1], spans), spans)
                 return [batch[span.rows] for span in spans]
+        elif node.op == "tile.FillUpper":
+            batch = self._fill_upper(beat, sources[0])
         elif node.op == "tile.MatMul":
             batch = self._multiply(beat, sources)
         elif node.op in ("tile.Reduce", "tile.Accumulate"):
@@ -171,6 +176,19 @@ class Machine:
         batch = _stacked(source, beat.spans[beat.step.windows.index(window)], window.shape, filler)
         return batch.reshape(len(batch), *(1,) * (rank - len(window.shape)), *window.shape)
 
+    def _so_far(self, beat: Beat, filler: int) -> Array:
+        """What the step's target holds, as whole tiles."""
+        target, spans = beat.step.windows[-1], beat.spans[-1]
+        return _stacked(self.memories.parts(target, spans), spans, target.shape, filler)
+
+    def _fill_upper(self, beat: Beat, scalar: Any) -> Array:
+        batch = self._so_far(beat, 1)
+        diagonal = Iterations(beat.indices, len(batch))(beat.step.node.attrs["diagonal"])
+        past = np.arange(batch.shape[-1]) - np.arange(batch.shape[-2])[:, None]
+        is_upper = past > diagonal.reshape(-1, *(1,) * (batch.ndim - 1))
+        np.copyto(batch, self._batch(beat, 0, scalar, batch.ndim - 1), where=is_upper)
+        return batch
+
     def _reduce(self, beat: Beat, parts: list[Array]) -> Array:
         attrs, (source, target) = beat.step.node.attrs, beat.step.windows
         axes = [axis % len(source.shape) + 1 for axis in attrs["axes"]]
@@ -185,19 +203,19 @@ class Machine:
             pieces = tiles[tuple(map(slice, shape))][rows]
             batch[rows] = self._tensor_op(attrs["kind"], pieces, np.array(axes, np.int64)) if axes else pieces
         if beat.continues is not None:
-            so_far = _stacked(self.memories.parts(target, beat.spans[-1]), beat.spans[-1], target.shape, 1)
+            so_far = self._so_far(beat, 1)
             batch[beat.continues] = self._tensor_op(tile.JOINS[attrs["kind"]], so_far, batch)[beat.continues]
         return batch
 
     def _multiply(self, beat: Beat, sources: list[Any]) -> Array:
-        attrs, target = beat.step.node.attrs, beat.step.windows[-1]
+        attrs = beat.step.node.attrs
         a, b = (self._batch(beat, index, sources[index], filler=0) for index in range(2))
-        start = _stacked(self.memories.parts(target, beat.spans[-1]), beat.spans[-1], target.shape, 0)
+        start = self._so_far(beat, 0)
         begins = np.ones(len(start), bool) if beat.continues is None else ~beat.continues
         factors = None
         if begins.any():
             has_bias = len(beat.step.windows) > 3 and attrs["beta"] != 0
-            start[begins] = self._batch(beat, 2, sources[2])[begins] if has_bias else 0
+            start[begins] = self._batch(beat, 2, sources[2], filler=0)[begins] if has_bias else 0
             factors = np.where(begins, attrs["beta"], 1) if has_bias and attrs["beta"] != 1 else None
         return on_xla(_multiply_add, attrs["alpha"], start, a, b, factors)[0]
 

@@ -15,6 +15,7 @@ from npulab.interp.tile.storage import Memories, Placement
 from npulab.ir import Array, Graph, Node, verify
 from npulab.ir.core.layout import to_origin
 from npulab.ir.tile_program.ops import KERNEL
+from npulab.ir.tile_program.work import work_of
 from npulab.support.errors import InputError
 from npulab.support.text import html_table, spell_bytes, text_table
 
@@ -33,6 +34,7 @@ class Observation:
     steps: tuple[Event, ...]
     placements: tuple[Placement, ...]
     results: tuple[Array, ...] = field(compare=False)
+    workspace_bytes: int = 0  # of the global tensors that it made for itself
 
     def live_bytes(self, buffer: str, core: int = 0) -> Array:
         """For each step, the bytes of the buffer that hold a tile which is still to be used."""
@@ -51,7 +53,13 @@ class Observation:
     def to_dict(self) -> dict[str, Any]:
         tables = {name: dict(getattr(self, name)) for name in ("buffer_bytes", "peak_bytes", "moved_bytes")}
         steps, placements = [step._asdict() for step in self.steps], list(map(asdict, self.placements))
-        return {"name": self.name, **tables, "steps": steps, "placements": placements}
+        return {
+            "name": self.name,
+            **tables,
+            "workspace_bytes": self.workspace_bytes,
+            "steps": steps,
+            "placements": placements,
+        }
 
     def _table(self) -> tuple[tuple[str, ...], list[tuple[str, str, str]], str]:
         peaks = [
@@ -103,4 +111,5 @@ def _observe(kernel: Node, values: Mapping[str, Array], watch: Watcher | None) -
     sizes, memories = dict(machine.memories.target.buffers), machine.memories
     peaks = {name: memories.peak_bytes.get(name, 0) for name in sizes}
     moved = {path: size for path, size in machine.moved_bytes.items() if size}
-    return Observation(kernel.name, sizes, peaks, moved, tuple(steps), tuple(memories.placements), tuple(results))
+    placements, workspace = tuple(memories.placements), work_of(kernel).workspace_bytes
+    return Observation(kernel.name, sizes, peaks, moved, tuple(steps), placements, tuple(results), workspace)

@@ -66,7 +66,7 @@ def _exposes(step: Instruction, at: Iterations) -> bool:
         return bool(at(step.node.attrs["accumulate"])[:1].any())  # it may join what nothing wrote
     for parent, offset, window in step.cuts if step.node.op not in tile.WRITES else ():
         valid = at.table(window.valid)
-        if ((at.table(offset) + valid > at.table(parent.valid)).any(axis=1) & valid.all(axis=1)).any():
+        if ((at.table(offset) + step.reach(valid) > at.table(parent.valid)).any(axis=1) & valid.all(axis=1)).any():
             return True
     source = step.viewed
     if source is None or step.node.op == "tile.View" or source.valid == source.shape:

@@ -168,7 +168,7 @@ class _Reader:
                 _text(op),
                 tuple(None if number is None else values[number] for number in inputs),
                 tuple(values[number] for number in outputs),
-                self.table(attrs, depth),
+                _LATER_ATTRIBUTES.get(op, {}) | self.table(attrs, depth),
                 tuple(map(_text, after)),
                 self.table(marks, depth),
                 origin and Origin(*map(_text, origin)),
@@ -235,6 +235,8 @@ class _Reader:
         return dims.Atom.applied(function, a, b)
 
 
+# Those that an op gained after files had been written, with the values that keep its meaning.
+_LATER_ATTRIBUTES = {op: {"steps": None} for op in ("tile.CopyIn", "tile.Move", "tile.CopyOut")}
 _ELEMENT = int | float | dims.SymDim | None
 
 

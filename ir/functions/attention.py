@@ -13,6 +13,7 @@ from npulab.ir.contrib.heads import merge_heads, split_heads
 from npulab.ir.contrib.parts import cast, counting, fixed_size, listed, plus, size
 from npulab.ir.core import dtypes
 from npulab.ir.core.definition import Ints, Trait
+from npulab.ir.core.dtypes import DType
 from npulab.ir.core.graph import Value
 from npulab.ir.functions.defining import standard
 from npulab.ir.ops.rules import common_dtype, require
@@ -72,11 +73,10 @@ def attention(
         capped = b.op("Mul", b.op("Tanh", b.op("Div", scores, softcap)), softcap)
 
     reach = left_window_size, 0 if is_causal else right_window_size
-    if attn_mask:
-        require(attn_mask.rank is None or attn_mask.rank <= 4, f"a mask has at most 4 axes, unlike {attn_mask.type}")
-        attn_mask = attn_mask if attn_mask.dtype == dtypes.BOOL else cast(b, attn_mask, dtype)
-        attn_mask = attn_mask if broadcasts_mask else _padded(b, attn_mask, scores)
-    bias = _bias(b, scores, attn_mask, past_key, nonpad_kv_seqlen, reach)
+    sizes = size(b, scores, 2), size(b, scores, 3)
+    require(not attn_mask or (attn_mask.rank or 0) <= 4, "a mask has at most 4 axes")
+    is_padded = not broadcasts_mask and (attn_mask and fixed_size(attn_mask, -1)) != (fixed_size(scores, 3) or -1)
+    bias = mask_bias(b, dtype, *sizes, attn_mask, past_key, nonpad_kv_seqlen, reach, is_padded)
     biased = plus(b, capped, bias)
     weights = cast(b, b.op("Softmax", cast(b, biased, precision)), dtype)
     if bias and (attn_mask or nonpad_kv_seqlen or left_window_size != UNBOUNDED):  # else each query sees the first key
@@ -106,34 +106,34 @@ def _for_each_head(b: Emitter, shared: Value, query: Value) -> Value:
     return shared if heads and heads == groups else b.add("Gather", [shared, places], {"axis": 1}).output
 
 
-def _bias(
-    b: Emitter, scores: Value, mask: Value | None, past: Value | None, lengths: Value | None, reach: tuple[int, int]
+def mask_bias(
+    b: Emitter,
+    dtype: DType,
+    queries: Value,
+    keys: Value,
+    mask: Value | None,
+    past: Value | None,
+    lengths: Value | None,
+    reach: tuple[int, int],
+    is_padded: bool,
 ) -> Value | None:
-    """What is added to the scores. `reach` is how far a query sees to its left and to its right."""
-    keys, queries = counting(b, size(b, scores, 3)), size(b, scores, 2)
-    places, seen, added = b.op("Unsqueeze", counting(b, queries), [1]), [], None
+    """What is added to the scores of so many queries and keys. `reach` is how far a query sees to either side."""
+    if mask and mask.dtype != dtypes.BOOL:
+        mask = cast(b, mask, dtype)
+    if mask and is_padded and mask.rank != 0:
+        lacking = b.op("Max", b.op("Sub", keys, size(b, mask, -1)), 0)  # Pad would crop a mask that is too long
+        unseen = b.constant(False if mask.dtype == dtypes.BOOL else -math.inf, mask.dtype)
+        mask = b.add("Pad", [mask, listed(b, 0, lacking), unseen, [-1]]).output
+    columns, places = counting(b, keys), b.op("Unsqueeze", counting(b, queries), [1])
+    seen, added = ([mask], None) if mask and mask.dtype == dtypes.BOOL else ([], mask)
     if lengths:
         lengths = b.op("Unsqueeze", lengths, [1, 2, 3])
-        seen.append(b.op("Less", keys, lengths))
+        seen.append(b.op("Less", columns, lengths))
     places = plus(b, places, past and size(b, past, 2), lengths and b.op("Sub", lengths, queries))
     if reach[0] != UNBOUNDED:
-        seen.append(b.op("LessOrEqual", b.op("Sub", places, reach[0]), keys))
+        seen.append(b.op("LessOrEqual", b.op("Sub", places, reach[0]), columns))
     if reach[1] != UNBOUNDED:
-        seen.append(b.op("LessOrEqual", b.op("Sub", keys, reach[1]) if reach[1] else keys, places))
-    if mask and mask.dtype == dtypes.BOOL:
-        seen.append(mask)
-    else:
-        added = mask
+        seen.append(b.op("LessOrEqual", b.op("Sub", columns, reach[1]) if reach[1] else columns, places))
     if not seen:
         return added
-    return b.add("Where", [reduce(partial(b.op, "And"), seen), added or b.constant(0, scores.dtype), -math.inf]).output
-
-
-def _padded(b: Emitter, mask: Value, scores: Value) -> Value:
-    if mask.rank == 0 or fixed_size(mask, -1) == (fixed_size(scores, 3) or -1):
-        return mask
-    lacking = b.op(
-        "Max", b.op("Sub", size(b, scores, 3), size(b, mask, -1)), 0
-    )  # Pad would crop a mask that is too long
-    unseen = b.constant(False if mask.dtype == dtypes.BOOL else -math.inf, mask.dtype)
-    return b.add("Pad", [mask, listed(b, 0, lacking), unseen, [-1]]).output
+    return b.add("Where", [reduce(partial(b.op, "And"), seen), added or b.constant(0, dtype), -math.inf]).output

@@ -32,7 +32,7 @@ COPIES = ("tile.CopyIn", "tile.ShmemLoad", "tile.Move")
 # Ops that write a tile into a window of their first operand.
 WRITES = ("tile.Assemble", "tile.CopyOut")
 # Ops whose result is the next version of their first operand's storage.
-UPDATES = (*WRITES, "tile.MatMul", "tile.Accumulate", "tile.FillPad")
+UPDATES = (*WRITES, "tile.MatMul", "tile.Accumulate", "tile.FillPad", "tile.FillUpper")
 # Ops whose result is another window on their operand's storage.
 ALIASES = ("tile.View", "tile.Reshape", "tile.Strided", "tile.Broadcast")
 
@@ -62,6 +62,11 @@ def _tile(dtype: DType, shape: Ints, valid: Any = None, memory: str = "gm") -> T
     if valid not in (None, TAIL):
         require_indices(valid, "the valid shape", len(shape))
     return TensorType(dtype, shape)
+
+
+def _require_steps(steps: Ints | None, rank: int | None) -> None:
+    fits = steps is None or (len(steps) == rank and all(step > 0 for step in steps))
+    require(fits, f"steps must list {rank} positive numbers, not {steps!r}")
 
 
 def permuted(items: tuple[Any, ...], perm: Ints | None) -> tuple[Any, ...]:
@@ -111,11 +116,13 @@ def copy(
     memory: str = "ub",
     perm: Ints | None = None,
     dtype: DType | None = None,
+    steps: Ints | None = None,
 ) -> TensorType:
     """A window, copied to a new tile: CopyIn from global memory, Move from a buffer.
 
-    `perm` orders the tile's axes. A move out of L0C can convert to `dtype`.
+    `perm` orders the tile's axes. A move out of L0C can convert to `dtype`. The window's elements lie `steps` apart.
     """
+    _require_steps(steps, len(shape))
     require_indices(from_offset, "from_offset")
     return _tile(x.dtype if dtype is None else dtype, permuted(shape, perm), valid, memory)
 
@@ -130,12 +137,19 @@ def shared_load(
 
 @define("tile.CopyOut", level="tile")
 def copy_out(
-    tensor: Value, tile: Value, *, to_offset: Any, perm: Ints | None = None, atomic: str | None = None
+    tensor: Value,
+    tile: Value,
+    *,
+    to_offset: Any,
+    perm: Ints | None = None,
+    atomic: str | None = None,
+    steps: Ints | None = None,
 ) -> TensorType:
     """The tensor with the tile's valid part written at `to_offset`, or combined by `atomic` with what is there."""
     require(tile.rank == tensor.rank, f"it cannot write {tile.type} into {tensor.type}")
     require(atomic in (None, *ATOMICS), f"atomic must be one of {', '.join(ATOMICS)}, not {atomic!r}")
     require_indices(to_offset, "to_offset", tile.rank)
+    _require_steps(steps, tile.rank)
     permuted(tile.type.static_shape, perm)
     return TensorType(tensor.dtype, tensor.shape)
 
@@ -158,6 +172,14 @@ def fill_pad(tile: Value, scalar: Value) -> TensorType:
     """The tile with a scalar in its padding, so that all of it is valid."""
     require(scalar.type.size == 1, f"it fills with a scalar, not {scalar.type}")
     return TensorType(common_dtype(tile, scalar), tile.shape)
+
+
+@define("tile.FillUpper", level="tile")
+def fill_upper(tile: Value, scalar: Value, *, diagonal: Any = 0) -> TensorType:
+    """The tile with a scalar wherever a column is past its row's number plus `diagonal`, as for a causal mask."""
+    require_indices((diagonal,), "diagonal")
+    require(len(tile.type.static_shape) >= 2, f"it needs rows and columns, not {tile.type}")
+    return fill_pad(tile, scalar)
 
 
 @define("tile.Broadcast", level="tile")
@@ -204,10 +226,14 @@ def matmul(
     alpha: float = 1,
     beta: float = 1,
 ) -> TensorType:
-    """alpha * a @ b, added to the result so far; or, where `accumulate` comes to 0, to beta * bias."""
+    """alpha * a @ b, added to the result so far; or, where `accumulate` comes to 0, to beta * bias.
+
+    One matrix of b can serve all of a's along an axis of the batch.
+    """
     require_indices((accumulate,), "accumulate")
     left, right, shape = a.type.static_shape, b.type.static_shape, result.type.static_shape
-    fits = len(left) == len(right) >= 2 and left[:-2] == right[:-2] and left[-1] == right[-2]
+    fits = len(left) == len(right) >= 2 and left[-1] == right[-2]
+    fits = fits and all(own in (1, size) for size, own in zip(left, right[:-2]))
     require(fits and shape == (*left[:-1], right[-1]), f"{a.type} times {b.type} does not give {result.type}")
     wanted = accumulator_dtype(common_dtype(a, b, among=dtypes.NUMBERS))
     require(result.dtype == wanted, f"products of {a.dtype.name} add up in {wanted.name}, not {result.dtype.name}")

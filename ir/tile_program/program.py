@@ -137,6 +137,11 @@ class Instruction:
         source, target = self.windows[0].memory, self.windows[-1].memory
         return None if self.node.op == "tile.Assemble" and source == target else f"{source}->{target}"
 
+    def reach(self, valid: Array) -> Array:
+        """How much of its parent a window that the op cuts spans, for each row of valid shapes."""
+        steps = self.node.attrs.get("steps")
+        return valid if steps is None else (valid - 1) * steps + 1
+
     @property
     def moved_itemsize(self) -> int:
         """Where a move converts, the new type is what travels."""
@@ -172,6 +177,26 @@ class Program:
 
     def walk(self) -> Iterator[Instruction]:
         return walk(self.steps)
+
+    def lifetimes(self) -> dict[Raw, range]:
+        """For each tensor that it makes, the ops, counted in the order of `walk`, during which it needs its room."""
+        steps = list(self.walk())
+        spans: dict[Loop, tuple[int, int]] = {}
+        for time, step in enumerate(steps):
+            for loop in step.loop.nest if step.loop else ():
+                spans[loop] = spans.get(loop, (time,))[0], time
+        lives: dict[Raw, range] = {}
+        for time, step in enumerate(steps):
+            nest = step.loop.nest if step.loop else []
+            if raw := step.creates:
+                # The other copy of a double-buffered tile is on its way at any time, so its room is never free.
+                first, last = spans[nest[0]] if nest and raw.buffers > 1 else (time, time)
+                lives[raw] = range(first, last + 1)
+            for raw in (window.raw for window in step.windows if window.raw in lives):
+                deeper = nest[len(raw.loop.nest) if raw.loop else 0 :]
+                last = spans[deeper[0]][1] if deeper else time
+                lives[raw] = range(lives[raw].start, max(lives[raw].stop, last + 1))
+        return lives
 
 
 def walk(steps: Sequence[Instruction | Loop]) -> Iterator[Instruction]:
@@ -253,7 +278,7 @@ class _Scope:
             self.windows[node.output.name] = step.target = self._alias(step)
         elif op in tile.COPIES:
             source = _cut(step, self.window(node.operands[0]), attrs["from_offset"], attrs["shape"], attrs["valid"])
-            step.sources = [source]
+            step.sources = [source := _spaced(source, attrs.get("steps"))]
             self._create(step, attrs["memory"], tile.permuted(source.valid, attrs.get("perm")))
         elif op in ("tile.Alloc", "tile.Fill"):
             step.sources = list(map(self._source, node.inputs))
@@ -311,12 +336,12 @@ class _Scope:
         if node.op in tile.WRITES:
             step.sources = [source := self.window(node.operands[1])]
             shape, valid = (tile.permuted(each, node.attrs.get("perm")) for each in (source.shape, source.valid))
-            step.target = _cut(step, version, node.attrs["to_offset"], shape, valid)
+            step.target = _spaced(_cut(step, version, node.attrs["to_offset"], shape, valid), node.attrs.get("steps"))
         elif node.op in ("tile.MatMul", "tile.Accumulate"):
             step.sources = [value and self.window(value) for value in node.inputs[1:]]
         else:
             step.sources = [self._source(node.inputs[1])]
-            version = replace(version, valid=version.shape)
+            version = replace(version, valid=version.shape) if node.op == "tile.FillPad" else version
         self._renew(node, node.operands[0], node.output, version)
 
 
@@ -331,6 +356,14 @@ def _cut(step: Instruction, parent: Window, offset: Indices, shape: tuple[int, .
     window = replace(parent, offset=absolute, shape=shape, valid=valid or shape)
     step.cuts.append((parent, offset, window))
     return window
+
+
+def _spaced(window: Window, steps: tuple[int, ...] | None) -> Window:
+    """The window from the same first element, with its elements so far apart."""
+    if steps is None:
+        return window
+    spaced = replace(window, strides=tuple(stride * step for stride, step in zip(window.strides, steps)))
+    return replace(spaced, start=spaced.start + window.first - spaced.first)
 
 
 def _stretched(source: Window, shape: tuple[int, ...], valid: Indices | None) -> Window:

@@ -46,7 +46,7 @@ def _verify(program: Program, target: Target) -> None:
             _verify_cores(step, target)
             _verify_place(step, target)
             _verify_bounds(step, space(step.loop))
-            space(step.loop)(step.node.attrs.get("accumulate", 0))
+            space(step.loop).table([step.node.attrs.get(name, 0) for name in ("accumulate", "diagonal")])
             if step.node.op == "tile.MatMul":
                 _verify_extents(step, space(step.loop))
             if step.node.attrs.get("in_place"):
@@ -186,7 +186,9 @@ def _verify_bounds(step: Instruction, at: Iterations) -> None:
     for parent, offset, window in step.cuts:
         valid = at.table(window.valid)
         for start, shape in ((at.table(offset), parent.shape), (at.table(window.offset), parent.frame)):
-            if (row := _first(((start < 0) | (start + valid > shape)).any(axis=1) & valid.all(axis=1))) is not None:
+            if (
+                row := _first(((start < 0) | (start + step.reach(valid) > shape)).any(axis=1) & valid.all(axis=1))
+            ) is not None:
                 raise ShapeError(
                     f"the window {valid[row].tolist()} at {start[row].tolist()} is out of the bounds "
                     f"{dims.spell(shape)} of {parent.raw.name!r}{at.spell(row)}"
@@ -204,7 +206,8 @@ def _verify_bounds(step: Instruction, at: Iterations) -> None:
 
 def _verify_extents(step: Instruction, at: Iterations) -> None:
     a, b, result = (at.table(window.valid) for window in (*step.windows[:2], step.windows[-1]))
-    product = np.minimum(np.hstack([a[:, :-1], b[:, -1:]]), np.hstack([b[:, :-2], a[:, -2:-1], b[:, -1:]]))
+    batch = np.where(np.array(step.windows[1].shape[:-2]) == 1, a[:, :-2] * b[:, :-2], b[:, :-2])
+    product = np.hstack([np.minimum(a[:, :-2], batch), a[:, -2:-1], b[:, -1:]])
     if (row := _first((a[:, -1] != b[:, -2]) | (product < result).any(axis=1))) is not None:
         raise ShapeError(
             f"its valid shapes do not fit: {a[row].tolist()} times {b[row].tolist()} does not give "
@@ -227,11 +230,13 @@ def _verify_assembly(maker: Instruction, pieces: Sequence[Instruction], space: S
     if not pieces and not must_fill:
         return
     whole, at = maker.windows[-1], space(maker.loop)
+    spacing = _spacing(whole, pieces)
 
     def boxes(step: Instruction) -> tuple[Array, Array]:
         # A tensor made in a loop is a new one each time, so the iteration counts as one more axis.
         window, rows = step.windows[-1], space.rows_in(maker.loop, step.loop)[:, None]
         start, valid = space(step.loop).table(window.offset), space(step.loop).table(window.valid)
+        start = _sorted_by_phase(start, whole.frame, spacing)
         return np.hstack([rows, start]), np.hstack([rows + 1, start + valid])
 
     needed, written = boxes(maker), [boxes(step) for step in pieces]
@@ -246,6 +251,10 @@ def _verify_assembly(maker: Instruction, pieces: Sequence[Instruction], space: S
     def first_point(cells: Array) -> list[int]:
         return [int(each[cell]) for each, cell in zip(edges, np.unravel_index(cells.argmax(), cells.shape))]
 
+    def element(point: list[int]) -> list[int]:
+        orders = (np.argsort(np.arange(size) % step, kind="stable") for size, step in zip(whole.frame, spacing or ()))
+        return [int(order[place]) for order, place in zip(orders, point)] or point
+
     if (counts > 1).any():
         point = first_point(counts > 1)
         hits = [
@@ -253,14 +262,32 @@ def _verify_assembly(maker: Instruction, pieces: Sequence[Instruction], space: S
             for step, (low, high) in zip(pieces, written)
             for row in np.flatnonzero(((low <= point) & (high > point)).all(axis=1))[:2]
         ]
-        raise ShapeError(f"{hits[0]} and {hits[1]} overlap at {point[1:]} of {whole.raw.name!r}")
+        raise ShapeError(f"{hits[0]} and {hits[1]} overlap at {element(point[1:])} of {whole.raw.name!r}")
     if must_fill and (holes := (_coverage(edges, [needed]) > 0) & (counts == 0)).any():
         row, *point = first_point(holes)
         writers = ", ".join(repr(step.node) for step in pieces[:3]) + (" and more" if len(pieces) > 3 else "")
         raise ShapeError(
-            f"{whole.raw.name!r} has a hole at {point}{at.spell(row)}: "
+            f"{whole.raw.name!r} has a hole at {element(point)}{at.spell(row)}: "
             + (f"what writes it ({writers}) leaves that out" if pieces else "nothing writes it")
         )
+
+
+def _spacing(whole: Window, pieces: Sequence[Instruction]) -> tuple[int, ...] | None:
+    """The steps with which a tensor is written."""
+    kinds = {steps if max(steps := step.node.attrs.get("steps") or (1,)) > 1 else None for step in pieces} or {None}
+    is_plain = kinds == {None} or (len(kinds) == 1 and whole.valid == whole.shape)
+    require(
+        is_plain, f"{whole.raw.name!r} is written with steps, so it must be all valid, and all writes must have them"
+    )
+    return kinds.pop()
+
+
+def _sorted_by_phase(start: Array, sizes: tuple[int, ...], steps: tuple[int, ...] | None) -> Array:
+    """Where elements come to lie if each axis is sorted by its index modulo the step. A spaced window is then a box."""
+    if steps is None:
+        return start
+    (whole, rest), (position, phase) = np.divmod(sizes, steps), np.divmod(start, steps)
+    return phase * whole + np.minimum(phase, rest) + position  # type: ignore[no-any-return]
 
 
 def _coverage(edges: Sequence[Array], boxes: Sequence[tuple[Array, Array]]) -> Array:

@@ -21,6 +21,7 @@ class Work:
     moved_bytes: Mapping[str, int]  # on each path, by all cores
     macs: int
     vector_elements: int
+    workspace_bytes: int  # the most that the global tensors which it makes for itself take at once
 
 
 _COUNTED: WeakKeyDictionary[Program, Work] = WeakKeyDictionary()
@@ -51,4 +52,11 @@ def _count(program: Program, target: Target) -> Work:
             macs += int((sizes[-1] * at(step.windows[0].valid[-1])).sum())
         elif step.node.op not in ("tile.Alloc", *tile.ALIASES) and not step.node.attrs.get("in_place"):
             vector_elements += max(int(each.sum()) for each in sizes)
-    return Work(cores, dict(+peaks), dict(+moved), macs, vector_elements)
+    return Work(cores, dict(+peaks), dict(+moved), macs, vector_elements, _workspace_bytes(program))
+
+
+def _workspace_bytes(program: Program) -> int:
+    results = {window.raw for window in program.outputs}
+    lives = {raw: life for raw, life in program.lifetimes().items() if raw.memory == "gm" and raw not in results}
+    sizes = {raw: raw.nbytes * (raw.loop.cores if raw.loop else 1) for raw in lives}
+    return max((sum(sizes[raw] for raw in lives if life.start in lives[raw]) for life in lives.values()), default=0)

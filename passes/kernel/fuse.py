@@ -21,6 +21,7 @@ from npulab.passes.kernel.formulas import FORMULAS
 from npulab.passes.kernel.legality import unsupported_dtypes
 from npulab.passes.kernel.lowering import fused_node, narrow_values, share_loops
 from npulab.passes.kernel.sketch import NoSharedLoops
+from npulab.passes.tile.lowerings import lowering_of
 
 # A lone op is the same work either way, so it is lowered unless its loops make it this much slower.
 _LONE_OP_SLACK = 1.25
@@ -35,9 +36,10 @@ class FuseKernels(Pass):
     max_nodes: int = 48
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        for op in dict.fromkeys(node.op for node in graph.nodes if node.decomposition):
+        sized = specialize(graph, context.shapes)
+        for op in dict.fromkeys(node.op for node in sized.nodes if node.decomposition and not lowering_of(node)):
             context.note(f"{op} is lowered through its body, and priced as that from here on")
-        source = inlined(specialize(graph, context.shapes))
+        source = inlined(sized, lambda node: not lowering_of(node))
         chooser = _Chooser(source, load_chip(context.chip), context)
         nodes = [node for group in _groups(source, self.max_nodes) for node in chooser.lowered(group)]
         level = max(graph.level, "kernel", key=LEVELS.index)

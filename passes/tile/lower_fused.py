@@ -9,16 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from npulab.hw_model import KernelCost, VectorTiling
+from npulab.hw_model import KernelCost, VectorKernel, VectorTiling
 from npulab.hw_model.workloads.fused import fused_work, reduced_axes, sum_dtype
 from npulab.ir import Node, Value
 from npulab.ir.core import dtypes
 from npulab.ir.dims import Known
-from npulab.ir.loop_nest.nest import BROADCAST, ELEMENTWISE, LOAD, OUTPUT, REDUCTIONS, SCALAR, STORE, LoopNest
+from npulab.ir.loop_nest.nest import BROADCAST, ELEMENTWISE, FUSED, LOAD, OUTPUT, REDUCTIONS, SCALAR, STORE, LoopNest
 from npulab.passes.tile.builder import TileBuilder
+from npulab.passes.tile.lowerings import lowers
 from npulab.passes.tile.nest import NotTiled, extent, slot_places, tile_count, unravel
 
 
+@lowers(VectorKernel, takes=lambda node: node.op == FUSED)
 def lower_fused(b: TileBuilder, node: Node, cost: KernelCost) -> list[Value]:
     """Build the body for a node whose operands are the builder's inputs."""
     return _Lowering(b, node, cost).outputs()

@@ -11,7 +11,7 @@ from npulab.hw_model import FitError
 from npulab.ir import Graph, Value
 from npulab.ir.analysis.inference import map_values
 from npulab.ir.tile_program import ops as tile
-from npulab.ir.tile_program.program import Loop, Program, Raw, Target, read_program
+from npulab.ir.tile_program.program import Program, Raw, Target, read_program
 
 
 @dataclass(eq=False)
@@ -71,22 +71,10 @@ def map_tiles(body: Graph, change: Callable[[Value], Value]) -> Graph:
 
 
 def _stays(program: Program, target: Target) -> dict[str, list[_Stay]]:
-    steps = list(program.walk())
-    spans: dict[Loop, tuple[int, int]] = {}
-    for time, step in enumerate(steps):
-        for loop in step.loop.nest if step.loop else ():
-            spans[loop] = spans.get(loop, (time,))[0], time
-    stays: dict[Raw, _Stay] = {}
-    for time, step in enumerate(steps):
-        nest = step.loop.nest if step.loop else []
-        if (raw := step.creates) and raw.memory in target.buffers:
-            # The other copy of a double-buffered tile is on its way at any time, so its room is never free.
-            first, last = spans[nest[0]] if nest and raw.buffers > 1 else (time, time)
-            stays[raw] = _Stay(raw, first, last, raw.buffers * target.slot_bytes(raw), raw.address)
-        for stay in (stays[window.raw] for window in step.windows if window.raw in stays):
-            deeper = nest[len(stay.raw.loop.nest) if stay.raw.loop else 0 :]
-            stay.last = max(stay.last, spans[deeper[0]][1] if deeper else time)
     by_memory: dict[str, list[_Stay]] = defaultdict(list)
-    for raw, stay in stays.items():
-        by_memory[raw.memory].append(stay)
+    for raw, life in program.lifetimes().items():
+        if raw.memory in target.buffers:
+            by_memory[raw.memory].append(
+                _Stay(raw, life[0], life[-1], raw.buffers * target.slot_bytes(raw), raw.address)
+            )
     return by_memory

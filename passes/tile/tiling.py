@@ -1,4 +1,4 @@
-"""Lowers matmuls and fused kernels to tiles, with the tilings that the hardware model chose."""
+"""Lowers each kernel to tiles, with the tiling that the hardware model chose."""
 
 from __future__ import annotations
 
@@ -7,19 +7,16 @@ from dataclasses import asdict, dataclass, replace
 
 from npulab.hw_model import Chip, Estimate, KernelCost, estimate, load_chip
 from npulab.hw_model.workloads.tile import is_as_priced
-from npulab.ir import Graph, Node, Trait, Value, has_trait, specialize
+from npulab.ir import Graph, Node, Value, specialize
 from npulab.ir.core import dtypes
 from npulab.ir.core.layout import plain_type
-from npulab.ir.loop_nest.builder import KernelBuilder
-from npulab.ir.loop_nest.nest import FUSED
 from npulab.ir.tile_program import ops as tile
 from npulab.ir.tile_program.verifier import verified_program
 from npulab.ir.tile_program.work import work_of
 from npulab.passes.base import Context, Pass
 from npulab.passes.rewrite import Replacement, Rewriter
 from npulab.passes.tile.builder import TileBuilder
-from npulab.passes.tile.lower_fused import lower_fused
-from npulab.passes.tile.lower_matmul import lower_matmul
+from npulab.passes.tile.lowerings import LOWERINGS, lowering_of
 from npulab.passes.tile.nest import NotTiled
 from npulab.support.errors import LimitError
 
@@ -34,13 +31,16 @@ class TileKernels(Pass):
         chip = load_chip(context.chip)
         source = specialize(graph, context.shapes)
         source = source if source.level == "tile" else replace(source, level="tile")
-        source = Rewriter(source, context).sweep(_split_addend)
+        source = Rewriter(source, context).sweep(_prepared)
         priced = estimate(source, chip)
         costs = {kernel.name: kernel.cost for kernel in priced.kernels}
         nodes, reasons = [], {}
         for node in source.nodes:
-            if node.name in costs and (node.op == FUSED or has_trait(node, Trait.MATMUL)):
+            lowering = LOWERINGS.get(type(costs[node.name].work)) if node.name in costs else None
+            if lowering and node.op != tile.KERNEL and lowering.takes(node):
                 try:
+                    if lowering.changes_special_values and context.special_values:
+                        raise NotTiled("its tiles would treat NaN and infinity in another way")
                     node = tiled(node, costs[node.name], chip)
                 except (NotTiled, LimitError) as error:
                     reasons[node.name] = str(error)
@@ -60,7 +60,7 @@ def tiled(node: Node, cost: KernelCost, chip: Chip) -> Node:
     inputs = [value and _input(b, value) for value in node.inputs]
     outputs = tuple(Value(b.value_names.fresh(value.name), plain_type(value.type)) for value in node.outputs)
     plain = Node(node.name, node.op, tuple(inputs), outputs, node.attrs)
-    body = b.body(*(lower_fused if node.op == FUSED else lower_matmul)(b, plain, cost))
+    body = b.body(*LOWERINGS[type(cost.work)].build(b, plain, cost))
     verified_program(body, b.chip)
     source = Graph(node.name, body.inputs, (plain,), outputs, "kernel")
     priced = {name: size for name, size in (cost.peak_bytes | dict(cost.path_bytes)).items() if size}
@@ -81,23 +81,9 @@ def _input(b: TileBuilder, value: Value) -> Value:
     return b.inputs[-1]
 
 
-def _split_addend(node: Node, rw: Rewriter) -> Replacement:
-    """The cube adds one row to all, so any other addend of a Gemm gets a vector kernel of its own."""
-    if node.op != "Gemm" or len(node.operands) < 3 or node.output.dtype not in dtypes.REALS:
-        return None
-    *factors, addend = node.operands
-    types = [plain_type(value.type) for value in (addend, node.output)]
-    if not all(each.is_static and each.size for each in types) or types[0].static_shape[:-1] in ((), (1,)):
-        return None
-    product = rw.add("Gemm", factors, node.attrs, name=f"{node.name}_product").output
-    if node.attrs["beta"] == 0:
-        return product
-    rows, columns = types[1].static_shape
-    k = KernelBuilder(f"{node.name}_add", rows=rows, columns=columns)
-    left, right = (k.load(k.data(name, addend.dtype, each.static_shape)) for name, each in zip("pc", types[::-1]))
-    right = right if node.attrs["beta"] == 1 else k.op("Mul", right, node.attrs["beta"])
-    k.output(k.store(k.op("Add", left, right)))
-    return k.call(rw, product, addend)  # type: ignore[no-any-return]
+def _prepared(node: Node, rw: Rewriter) -> Replacement:
+    lowering = lowering_of(node)
+    return lowering.prepare(node, rw) if lowering and lowering.prepare else None
 
 
 def _report(priced: Estimate, nodes: list[Node], reasons: dict[str, str], context: Context) -> None:

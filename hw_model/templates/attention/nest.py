@@ -73,8 +73,9 @@ class AttentionNest(Template[Attention, AttentionTiling]):
         }
 
     def slots(self, work: Attention, chip: Chip, t: Columns) -> Slots:
-        """The two products take turns in L0."""
+        """The two products take turns in L0. A mask passes through the slot of the narrowed weights."""
         size, wide = width(work.dtype), accumulator_bytes(work.dtype)
+        narrow = size * (size < wide)
         rows, keys = round_up(t["heads"] * t["queries"], CUBE_ROWS), t["keys"]
         head, value = round_up(work.head_size, CUBE_ROWS), round_up(work.value_size, CUBE_ROWS)
         copies = 1 + t["double_buffer"] * (t["steps"] > t["cores"])
@@ -87,9 +88,10 @@ class AttentionNest(Template[Attention, AttentionTiling]):
             ("b_l0", "l0b", keys * max(head, value) * size, 1),
             ("c", "l0c", rows * np.maximum(keys, value) * wide, 1),
             ("scores", "ub", rows * np.maximum(keys, value) * wide, 1),
-            ("weights", "ub", rows * np.maximum(keys, value) * size, 1),
+            ("weights", "ub", rows * np.maximum(keys * max(work.mask_width, narrow), value * narrow), 1),
+            ("bias", "ub", rows * keys * wide * (1 < work.mask_width < wide), 1),  # a mask of narrow floats, widened
             ("result", "ub", rows * value * wide, 1),
-            ("statistics", "ub", rows * wide, 4),
+            *((name, "ub", rows * wide, 1) for name in ("maxima", "sums", "largest", "shift", "decay")),
         )
 
     def path_bytes(self, work: Attention, chip: Chip, t: Columns) -> Columns:

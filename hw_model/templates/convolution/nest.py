@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from npulab.hw_model.target.chip import Chip
+from npulab.hw_model.templates.convolution.axes import axes_of, swept
 from npulab.hw_model.templates.convolution.work import Convolution, ConvolutionTiling
 from npulab.hw_model.templates.kernel_cost import Columns
 from npulab.hw_model.templates.template import Slots, Template, aligned_slots, crossed, select, table
@@ -101,7 +102,7 @@ class ConvolutionNest(Template[Convolution, ConvolutionTiling]):
         l0_copies = 1 + t["double_buffer"] * (t["waves"] * t["l0_steps"] > 1)
         wanted = [
             ("x_l1", "l1", t["images"] * math.prod(patch(work, t)) * channels * size, l1_copies),
-            ("w_l1", "l1", math.ceil(work.taps) * channels * columns * size, l1_copies),
+            ("w_l1", "l1", math.prod(axis.most_taps for axis in axes_of(work)) * channels * columns * size, l1_copies),
             ("x_l0", "l0a", rows * depth * size, l0_copies),
             ("w_l0", "l0b", columns * depth * size, l0_copies),
             ("c", "l0c", rows * columns * accumulator_bytes(work.dtype), 1 + t["double_l0c"] * (t["waves"] > 1)),
@@ -113,13 +114,13 @@ class ConvolutionNest(Template[Convolution, ConvolutionTiling]):
         return aligned_slots(*wanted, *work.epilogue.slots(chip, columns))
 
     def path_bytes(self, work: Convolution, chip: Chip, t: Columns) -> Columns:
-        pixel = work.batch * work.groups * work.channels * width(work.dtype) * t["filter_tiles"] * work.phases
+        pixel = work.batch * work.groups * work.channels * width(work.dtype) * t["filter_tiles"]
         weights = work.read_bytes[1] * t["row_tiles"]
         bias = work.bias * work.groups * work.filters * width(work.out_dtype) * t["row_tiles"] * work.phases
         accumulated = work.written_elements * accumulator_bytes(work.dtype)
         return {
-            "gm->l1": pixel * loaded_pixels(work, t) + weights + bias,
-            "l1->l0a": pixel * math.prod(work.positions) * work.taps,
+            "gm->l1": pixel * work.phases * loaded_pixels(work, t) + weights + bias,
+            "l1->l0a": pixel * math.prod(swept(axis, int(t[str(at)]))[1] for at, axis in enumerate(axes_of(work))),
             "l1->l0b": weights,
         } | work.epilogue.way_out(chip, accumulated, work.written_bytes)
 
@@ -133,21 +134,18 @@ def cube_tile(work: Convolution, t: Columns) -> tuple[Any, Any, Any]:
 
 def patch(work: Convolution, t: Columns) -> list[Any]:
     """The extent of the image that a whole tile's windows cover, along each spatial axis."""
-    return [(t[str(axis)] - 1) * step + reach for axis, (step, reach) in enumerate(_steps_and_reaches(work))]
+    return [axis.patch(t[str(at)], axis.most_taps) for at, axis in enumerate(axes_of(work))]
 
 
 def loaded_pixels(work: Convolution, t: Columns) -> Any:
-    """The sum of the patches of one image."""
-    return math.prod(
-        (size - (tiles := np.ceil(size / t[str(axis)]))) * step + tiles * reach
-        for axis, (size, (step, reach)) in enumerate(zip(work.positions, _steps_and_reaches(work)))
-    )
-
-
-def _steps_and_reaches(work: Convolution) -> Iterator[tuple[int, int]]:
-    for window, stride, dilation in zip(work.window, work.strides, work.dilations):
-        reach = (window - 1) * dilation + 1
-        yield (1, ceil_div(reach, stride)) if work.transposed else (stride, reach)
+    """The sum of the patches of one image, without their padding, in the average phase."""
+    pixels = 1 / work.phases
+    for at, axis in enumerate(axes_of(work)):
+        extents, places = np.unique(t[str(at)], return_inverse=True)
+        pixels = (
+            pixels * np.array([swept(axis, int(extent))[0] for extent in extents])[places.reshape(np.shape(t[str(at)]))]
+        )
+    return pixels
 
 
 def _row_tiles(sizes: tuple[int, ...]) -> Iterator[tuple[int, ...]]:

@@ -38,7 +38,7 @@ class MatmulNest(Template[Matmul, MatmulTiling]):
         t |= dict.fromkeys(("split_k", "keep_a", "keep_b"), np.ones_like(t["m"]))
         # Only a pipeline that is deep already can gain from the other forms.
         deep = select(t, (t["double_buffer"] > 0) & (t["k_l1"] >= np.minimum(4 * t["k_l0"], work.k)))
-        return joined(t, *_variants(work, chip, deep)[:0])  # to be searched as soon as passes/tile lowers them
+        return joined(t, *_variants(work, chip, deep))
 
     def columns_of(self, work: Matmul, tiling: MatmulTiling) -> Columns:
         steps = {"m": CUBE_ROWS, "n": CUBE_ROWS, "k_l0": work.k_block, "k_l1": tiling.k_l0}

@@ -267,7 +267,7 @@ def test_22_a_symbolic_offset_collapses_to_zero():
     """pypto a438ea872."""
     _, tiled = tiled_matmul((64, 16), (16, 64))
     accepted(tiled, DeriveOffsets(keeps_symbols=True), SMALL)
-    message = r"'store' \(at t = 0\) and tile.CopyOut node 'store' \(at t = 1\) overlap at \[0, 0, 0\]"
+    message = r"'store' \(at t = 0.*\) and tile.CopyOut node 'store' \(at t = 1.*\) overlap at \[0, 0, 0\]"
     refused(tiled, DeriveOffsets(keeps_symbols=False), message, SMALL)
 
 

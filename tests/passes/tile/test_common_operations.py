@@ -7,10 +7,11 @@ import pytest
 from tile_graphs import SMALL, feeds_for, load, ops, product, started, store
 
 import npulab
-from npulab.hw_model import estimate
+from npulab.hw_model import MatmulTiling, estimate
 from npulab.interp.tile.observation import observe_tiles
 from npulab.passes import Context, PrecheckError
-from npulab.passes.tile import CommonOperationEliminate, TileBuilder, TileKernels, TileOpError, UnrollTiles
+from npulab.passes.tile import CommonOperationEliminate, TileBuilder, TileOpError, UnrollTiles
+from npulab.passes.tile.tiling import tiled
 
 PASS = CommonOperationEliminate()
 
@@ -167,8 +168,9 @@ def test_a_merge_that_would_not_fit_is_left_out():
 def test_an_unrolled_matmul_loads_less_and_the_estimate_follows():
     b = npulab.GraphBuilder()
     graph = b.build(b.op("MatMul", b.input("x", "float32", (16, 16)), b.input("y", "float32", (16, 400))))
-    unrolled = UnrollTiles().run(TileKernels().run(graph, Context(SMALL)), Context())
-    after = eliminated(unrolled)
+    (priced,) = estimate(graph, SMALL, tilings={"matmul": MatmulTiling(16, 16, 16, 16)}).kernels
+    looped = replace(graph, level="tile", nodes=(tiled(graph.nodes[0], priced.cost, SMALL),))
+    after = eliminated(unrolled := UnrollTiles().run(looped, Context()))
     before, seen = (observe_tiles(each, feeds_for(graph))["matmul"] for each in (unrolled, after))
     assert seen.moved_bytes["gm->l1"] == 4 * (3 * 16 * 16 + 16 * 400) < before.moved_bytes["gm->l1"]  # x once a core
     (kernel,) = estimate(after, SMALL).kernels

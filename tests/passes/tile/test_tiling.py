@@ -242,7 +242,7 @@ def test_the_report_lists_only_nodes_of_the_graph():
     x = b.input("x", "float16", (1, 3, 5, 5))
     context = Context(CHIP)
     TileKernels().run(b.build(b.op("Conv", x, np.ones((5, 3, 3, 3), np.float16), name="conv")), context)
-    assert [note for note in context.notes if note.startswith("left whole")] == ["left whole: 1 Conv: 'conv'"]
+    assert [note for note in context.notes if note.startswith("left whole")] == []
 
 
 def test_lowered_kernels_take_no_padding_as_valid_and_so_run_once():
