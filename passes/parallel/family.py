@@ -32,12 +32,16 @@ class Family:
         graph: Graph,
         factors_of: Callable[[Node], Sequence[Factor]],
         taken: Collection[Node],
+        weights: Collection[str],
         sliceable: Callable[[Value], bool],
         may_gather: bool,
     ) -> None:
-        """A `sliceable` value may be made whole and cut afterwards. With `may_gather` a reader may need it whole."""
+        """A `sliceable` value may be made whole and cut afterwards.
+
+        With `may_gather` a reader may need a value whole, and of what comes from before only `weights` are cut.
+        """
         self._graph, self._factors_of, self._taken = graph, factors_of, taken
-        self._sliceable, self._may_gather = sliceable, may_gather
+        self._weights, self._sliceable, self._may_gather = weights, sliceable, may_gather
         self.nodes: dict[Node, Factor] = {}
         self.axes: dict[str, int] = {}  # of the values that exist as shards
         self._leaders: dict[Hashable, Hashable] = {}
@@ -64,10 +68,10 @@ class Family:
 
     def _reach(self, value: Value, axis: int) -> list[tuple[Node, Factor]]:
         """The value's producer and readers, each with the factor that cuts this axis."""
-        if value.is_constant or (self._may_gather and value in self._graph.inputs):
+        maker, found = self._graph.producers.get(value.name), []
+        if value.is_constant or (self._may_gather and maker not in self.nodes and value.name not in self._weights):
             return []
-        found = []
-        if maker := self._graph.producers.get(value.name):
+        if maker:
             if factor := self._factor(maker, result(maker.outputs.index(value)), axis):
                 found.append((maker, factor))
             elif self._may_gather or self._sliceable(value):

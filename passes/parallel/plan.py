@@ -56,7 +56,9 @@ class Plan:
                 try:
                     self._cut(layer, columns, may_gather=True)
                 except InputError as error:
-                    raise InputError(f"{error}; vocabulary=False leaves this last layer whole") from None
+                    raise InputError(
+                        f"{error}; TensorParallel(vocabulary=False) leaves this last layer whole"
+                    ) from None
                 widths |= {size_at(layer, 1, columns.tie[1])} if layer in self.nodes else set()
         # Tables of positions are small, and not worth an all-reduce. The vocabulary's has a row for each logit.
         for node in self.graph.nodes:
@@ -90,7 +92,14 @@ class Plan:
             self._cut(node, way)
 
     def _cut(self, seed: Node, factor: Factor, may_gather: bool = False) -> None:
-        family = Family(self.graph, self._factors, self.nodes, lambda v: v.name not in self._after_a_layer, may_gather)
+        family = Family(
+            self.graph,
+            self._factors,
+            self.nodes,
+            self._weights,
+            lambda v: v.name not in self._after_a_layer,
+            may_gather,
+        )
         try:
             family.grow(seed, factor)
             cuts = family.cuts(self.devices)

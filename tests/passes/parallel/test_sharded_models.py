@@ -71,7 +71,7 @@ def test_a_device_holds_its_share_of_a_model_without_weights(dtype):
         ({"num_attention_heads": 6}, 4, "has 6 heads, which do not divide"),
         ({"num_attention_heads": 6, "num_key_value_heads": 3}, 2, "has 3 heads of keys and values"),
         ({"intermediate_size": 45}, 2, "size of 45 does not divide"),
-        ({}, 4, "size of 50 does not divide; vocabulary=False"),
+        ({}, 4, "size of 50 does not divide; TensorParallel"),
     ],
 )
 def test_sizes_that_do_not_divide_are_named(changes, devices, message):
