@@ -19,7 +19,7 @@ from npulab.frontends.onnx.opsets.schemas import schema_of
 from npulab.frontends.onnx.opsets.spelling import Spelled, capture_count, spell, stored
 from npulab.frontends.onnx.tensors import packed_bytes, write_type
 from npulab.frontends.onnx.writing.function_table import FunctionTable
-from npulab.ir import OPS, Array, Emitter, Graph, Node, Value, verify
+from npulab.ir import OPS, Array, Emitter, Graph, Node, Trait, Value, has_trait, verify
 from npulab.ir.analysis.weights import SAVING_AS_ONNX, require_weights
 from npulab.ir.build.builder import Names, name_outputs
 from npulab.ir.build.inlining import inlined
@@ -28,6 +28,7 @@ from npulab.ir.core.definition import is_opaque
 from npulab.ir.core.layout import uses_layouts
 from npulab.ir.core.marks import GUESSED, ONNX
 from npulab.ir.formats.opset import opsets_of
+from npulab.ir.sharding import SHARDED
 from npulab.support.errors import InputError, UnsupportedError
 
 # Before this IR version every initializer had to be an input too.
@@ -49,6 +50,8 @@ def outline(graph: Graph) -> tuple[ModelProto, list[Array]]:
     verify(graph)
     if graph.level != "graph":
         raise InputError(f"only the graph level can be written as ONNX; save a {graph.level} graph as .npug")
+    if any(node.op == SHARDED or has_trait(node, Trait.COLLECTIVE) for node in graph.nodes):
+        raise InputError("ONNX has no collectives; save a sharded graph as .npug")
     if laid_out := next(filter(uses_layouts, graph.walk()), None):
         raise InputError(f"ONNX has no layouts, but {laid_out!r} uses one; save the graph as .npug")
     require_weights(graph, SAVING_AS_ONNX)

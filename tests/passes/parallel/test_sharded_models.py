@@ -1,5 +1,7 @@
 """Language models from a config, sharded."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -77,3 +79,13 @@ def test_a_device_holds_its_share_of_a_model_without_weights(dtype):
 def test_sizes_that_do_not_divide_are_named(changes, devices, message):
     with pytest.raises(npulab.InputError, match=message):
         shard(npulab.from_config(CONFIGS["qwen2"] | changes), devices)
+
+
+def test_sharding_and_pricing_never_start_jax():
+    program = f"""
+import sys, npulab
+from npulab.passes.parallel import shard
+graph = npulab.from_config({CONFIGS["qwen3_moe"]!r}, "w8a8")
+npulab.estimate(shard(graph, 2).graph(), "a3", {{"input_ids": (1, 8)}}, compiled=True)
+assert "jax" not in sys.modules"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -194,3 +194,15 @@ def test_what_cannot_be_sharded_is_refused():
 def test_a_sharded_graph_is_saved_and_opened(tmp_path):
     npulab.save(shard(mlp(), 2).graph(), path := tmp_path / "sharded.npug")
     assert_same(mlp(), Sharding.of(npulab.load(path)))
+    with pytest.raises(npulab.InputError, match="ONNX has no collectives"):
+        npulab.save(npulab.load(path), tmp_path / "sharded.onnx")
+
+
+def test_the_cut_of_the_last_layer_does_not_spread_back_along_a_residual():
+    b, x = start()
+    for _ in range(3):
+        x = b.op("Sub", x, b.op("ReduceMean", x, [-1]))
+    graph = b.build(y=b.op("Add", x, b.op("MatMul", b.op("Softmax", x), weight(16, 16))))
+    sharding = shard(graph, 2)
+    assert exchanges(sharding) == ["gather"]
+    assert_same(graph, sharding)
