@@ -56,13 +56,20 @@ def estimate(
     static, assumed = at_shapes(graph, shapes)
     if precision is not None:
         static = _narrowed(static, precision_dtype(precision))
-    resident = resident_values(static, l2_resident)
-    static = with_loading_inside(static)
-    walk = _Walk(chip, L2(chip.l2_bytes, resident), tilings or {})
+    l2 = L2(chip.l2_bytes, resident_values(static, l2_resident))
+    return _estimate(with_loading_inside(static), assumed, _Walk(chip, l2, tilings or {}))
+
+
+def estimate_apart(graph: Graph, chip: Chip) -> Estimate:
+    """With every node a kernel of its own, as the tile level runs them: no matmul unpacks or widens as it loads."""
+    return _estimate(*at_shapes(graph, None), _Walk(chip, L2(chip.l2_bytes), {}))
+
+
+def _estimate(static: Graph, assumed: frozenset[str], walk: _Walk) -> Estimate:
     kernels = tuple(walk.kernels(static, assumed))
     if unused := walk.tilings.keys() - {kernel.name for kernel in kernels}:
         raise InputError(f"tilings names {min(unused)!r}, which is no kernel of the graph")
-    return Estimate(chip, static, kernels, dict(walk.free), tuple(dict.fromkeys(walk.notes)), assumed)
+    return Estimate(walk.chip, static, kernels, dict(walk.free), tuple(dict.fromkeys(walk.notes)), assumed)
 
 
 def resident_values(graph: Graph, l2_resident: Iterable[str]) -> list[Value]:

@@ -7,7 +7,7 @@ import importlib
 import runpy
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -16,6 +16,7 @@ from npulab.ir import LEVELS, Graph
 from npulab.passes import device, kernel, tile
 from npulab.passes import graph as graph_level
 from npulab.passes.base import Context, Engine, Pass, schedule
+from npulab.passes.kernel.fuse import FuseKernels
 from npulab.passes.parallel import TensorParallel
 from npulab.support.errors import InputError
 from npulab.support.files import require_content
@@ -47,6 +48,8 @@ def default_pipeline(graph: Graph, to: str, engines: Sequence[Engine] = ()) -> l
     passes = _by_level([*ENGINES, *engines], LEVELS[start : end + 1])
     if to == "graph":
         return passes
+    if to == "tile":  # a tiled matmul reads its factors as they are
+        passes = [replace(p, leaves_loads=False) if isinstance(p, FuseKernels) else p for p in passes]
     # Every pass may move values, so the plan is made last.
     return [*([device.DropPlan()] if graph.has_plan else []), *passes, device.PLAN_MEMORY]
 

@@ -22,6 +22,7 @@ from npulab.passes.kernel.legality import unsupported_dtypes
 from npulab.passes.kernel.lowering import fused_node, narrow_values, share_loops
 from npulab.passes.kernel.sketch import NoSharedLoops
 from npulab.passes.tile.lowerings import lowering_of
+from npulab.support.errors import InputError
 
 # A lone op is the same work either way, so it is lowered unless its loops make it this much slower.
 _LONE_OP_SLACK = 1.25
@@ -34,6 +35,8 @@ class FuseKernels(Pass):
     name = "fuse-kernels"
 
     max_nodes: int = 48
+    # Leave a widening Cast that only feeds matmuls to them, since the cube can multiply the narrow factors.
+    leaves_loads: bool = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
         sized = specialize(graph, context.shapes)
@@ -41,7 +44,9 @@ class FuseKernels(Pass):
             context.note(f"{op} is lowered through its body, and priced as that from here on")
         source = inlined(sized, lambda node: not lowering_of(node))
         chooser = _Chooser(source, load_chip(context.chip), context)
-        nodes = [node for group in _groups(source, self.max_nodes) for node in chooser.lowered(group)]
+        nodes = [
+            node for group in _groups(source, self.max_nodes, self.leaves_loads) for node in chooser.lowered(group)
+        ]
         level = max(graph.level, "kernel", key=LEVELS.index)
         if tuple(nodes) == graph.nodes:
             return graph if level == graph.level else replace(graph, level=level)
@@ -49,10 +54,8 @@ class FuseKernels(Pass):
 
 
 def _fusible(graph: Graph) -> Iterator[Node]:
-    """The nodes that have a formula, less those whose results are known at compile time and so cost nothing,
-    and those that are part of how a matmul loads.
-    """
-    known = known_values(graph) | {step.output.name for steps in loading_steps(graph).values() for step in steps}
+    """The nodes that have a formula, less those whose results are known at compile time and so cost nothing."""
+    known = known_values(graph)
     for node in graph.nodes:
         if node.op in FORMULAS and node.output.name not in known and not node.marks.get(NO_TASK):
             data = [value for index, value in enumerate(node.inputs) if value and index not in OPS[node.op].static]
@@ -73,13 +76,13 @@ class _Group:
     is_open: bool = True
 
 
-def _groups(graph: Graph, max_nodes: int) -> list[tuple[Node, ...] | Node]:
+def _groups(graph: Graph, max_nodes: int, leaves_loads: bool) -> list[tuple[Node, ...] | Node]:
     """The graph in a running order, as groups that can share a kernel and nodes that stay.
 
     A group grows only while nothing outside it has read any of its values, and it runs where its last member did.
     So every reader still comes after it, and no cycle can form.
     """
-    fusible = set(_fusible(graph))
+    fusible = set(_fusible(graph)).difference(*loading_steps(graph).values() if leaves_loads else ())
     homes: dict[str, _Group] = {}
     ends: dict[int, _Group] = {}
     grouped: set[int] = set()
@@ -182,5 +185,5 @@ class _Chooser:
     def _price(self, nodes: Sequence[Node]) -> float:
         try:
             return sum(cost.latency_us for node in nodes if not is_view(node) for cost in price_node(node, self.chip))
-        except FitError:
+        except (FitError, InputError):  # the second for a dtype that the chip lacks
             return math.inf

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import asdict, dataclass, replace
 
-from npulab.hw_model import Chip, Estimate, KernelCost, estimate, load_chip
+from npulab.hw_model import Chip, Estimate, KernelCost, load_chip
+from npulab.hw_model.estimator import estimate_apart
 from npulab.hw_model.workloads.tile import is_as_priced
 from npulab.ir import Graph, Node, Value, specialize
 from npulab.ir.core import dtypes
@@ -32,7 +33,7 @@ class TileKernels(Pass):
         source = specialize(graph, context.shapes)
         source = source if source.level == "tile" else replace(source, level="tile")
         source = Rewriter(source, context).sweep(_prepared)
-        priced = estimate(source, chip)
+        priced = estimate_apart(source, chip)
         costs = {kernel.name: kernel.cost for kernel in priced.kernels}
         nodes, reasons = [], {}
         for node in source.nodes:

@@ -56,3 +56,11 @@ def test_a_fused_kernel_of_the_kernel_level_is_named_by_what_it_does():
     graph = lowered(b.build(*(b.op("Cast", end, to="float16") for end in ends), b.op("Mul", z, b.op("Sigmoid", z))))
     assert {node.op for node in graph.nodes} == {"kernel.Fused"}
     assert sorted(kernel.op for kernel in estimate(graph).kernels) == ["RMSNorm", "Softmax", "Swish"]
+
+
+def test_the_tile_level_prices_and_runs_such_steps_apart():
+    b = GraphBuilder()
+    x, y = (b.op("Cast", b.input(name, "float16", (32, 32)), to="float32") for name in "xy")
+    w = b.op("DequantizeLinear", np.ones((32, 32), np.int8), np.float32(0.5))
+    tiled = npulab.optimize(b.build(b.op("MatMul", b.op("MatMul", x, y), w)), to="tile", check=False).graph
+    assert [node.op for node in tiled.nodes if node.op != "DequantizeLinear"] == ["tile.Kernel"] * 4

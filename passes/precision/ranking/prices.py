@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
 
 from npulab.hw_model import Chip
 from npulab.hw_model.allocation.sizes import at_shapes, is_view, known_values
@@ -20,7 +21,8 @@ class Prices:
     """In microseconds. A body counts as often as it runs."""
 
     def __init__(self, flow: Dataflow, chip: Chip, shapes: Shapes) -> None:
-        self._flow, self._chip = flow, chip
+        # Choices must be ranked even for a dtype that the chip lacks.
+        self._flow, self._chip = flow, replace(chip, missing_dtypes=())
         self._by_size: dict[int, float] = {}
         self.least_cast = self._cast(1)
         self.savings: dict[Node, float] = defaultdict(float)

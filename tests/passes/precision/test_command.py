@@ -75,3 +75,14 @@ def test_real_models_hold_on_other_inputs(cli, name):
     assert os.path.getsize("out.onnx") <= 0.65 * os.path.getsize(source)
     with open("keep.txt") as listed:
         assert set(listed.read().splitlines()) <= {node.name for node in onnx.load(source).graph.node}
+
+
+def test_the_steps_are_priced_at_the_precision_and_a_chip_may_lack_it():
+    b = npulab.GraphBuilder()
+    graph = b.build(b.op("MatMul", b.input("x", "float32", (64, 256)), np.eye(256, dtype=np.float32)))
+    result = npulab.optimize(graph, ["identities"], check=False, precision="float16")
+    assert result.steps[0].estimate.latency_us == npulab.estimate(graph, precision="float16").latency_us
+    assert result.steps[1].estimate.latency_us == npulab.estimate(result.graph).latency_us
+    assert "float32 is priced as float16" in str(result)
+    lacking = npulab.optimize(graph, check=False, precision="bfloat16", chip="310p", to="kernel")
+    assert lacking.graph.level == "kernel" and "no estimate: 310p has no bfloat16" in str(lacking)
