@@ -13,6 +13,7 @@ from npulab.ir.contrib.linear import Rows
 from npulab.ir.core.dtypes import FLOAT32, INT64
 
 BATCH, LENGTH, PAST_LENGTH = "batch_size", "sequence_length", "past_sequence_length"
+ROUTER = "gate"
 _CACHED = ("key", "value")
 
 
@@ -97,7 +98,7 @@ class _Decoder:
         return self._linear(f"{name}.down_proj", Rows(self.b, gated, f"{name}.down_proj"), inner, hidden)
 
     def _mixture(self, name: str, x: Value, mixture: Mixture) -> Value:
-        op, router, hidden = self._op, f"{name}.gate", self.model.hidden
+        op, router, hidden = self._op, f"{name}.{ROUTER}", self.model.hidden
         scores = op(router, "MatMul", x, self._matrices(router, hidden, mixture.experts))
         odds = op(f"{router}/softmax", "Softmax", self._cast(f"{router}/wide", scores, FLOAT32))
         shares, chosen = self.b.op("TopK", odds, [mixture.chosen], name=f"{router}/top")

@@ -9,7 +9,6 @@ import npulab
 
 SMALL = QWEN3_8B | {"num_hidden_layers": 4, "hidden_size": 1024, "intermediate_size": 2048, "vocab_size": 4096}
 MIXED = SMALL | EXPERTS | {"model_type": "qwen3_moe", "num_hidden_layers": 6, "decoder_sparse_step": 2}
-GIB = 2**30
 
 
 def forward(graph, batch, length, past):
@@ -45,6 +44,12 @@ def test_memory_follows_the_published_sizes():
     assert [row["fits"] for row in sweep] == [True, False]
 
 
+def test_the_rows_that_experts_work_on_count_as_activations():
+    many = MIXED | {"num_experts": 16, "num_experts_per_tok": 16}
+    rows = 16 * 1000 * 1024 * 2
+    assert rows < npulab.estimate_llm(many, "a3", prompt=1000).activation_bytes < 2 * rows
+
+
 def test_the_parts_add_up_and_lie_in_their_intervals():
     cost = npulab.estimate_llm(QWEN3_8B, "a3", prompt=64)
     for phase in cost.prefill, cost.decode:
@@ -62,6 +67,7 @@ def test_devices_share_the_weights_and_the_cache_and_pay_for_collectives():
     one, two = (npulab.estimate_llm(QWEN3_8B, "a3", devices=count) for count in (1, 2))
     assert (2 * two.weight_bytes, 2 * two.cache_bytes) == pytest.approx((one.weight_bytes, one.cache_bytes), 1e-3)
     assert sum(row["runs"] for row in two.decode.table if row["op"] == "AllReduce") == 2 * 36 + 1
+    assert npulab.estimate_llm(MIXED, "a3", devices=2).notes == ()
     assert one.decode.device_us / 2 < two.decode.device_us < one.decode.device_us
 
 
