@@ -8,13 +8,19 @@ timed, so what is fitted is what `estimate` prices. `--write` replaces the chip 
 
 import argparse
 import csv
-from collections import defaultdict
+from collections import Counter, defaultdict
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+import tomli_w
 
 import npulab
 from npulab.hw_model import Table, Timed, calibrate, load_chip, save_chip
+from npulab.hw_model.templates.collective import CollectiveTemplate
+from npulab.hw_model.templates.grouped_matmul import GroupedMatmul
+from npulab.hw_model.workloads.launch import Launch, describes
+from npulab.ir.contrib.experts import EXPERTS
 
 CHIPS = Path(__file__).parents[1] / "hw_model" / "target" / "chips"
 # What L2 held while each source of kernels.csv was measured. Its other sources test transfer.
@@ -22,6 +28,7 @@ KERNEL_SOURCES = {
     "910b2": {"aiconfigurator-npu": "loop:6", "cann-bench": "cold"},
     "950pr": {"cann-bench": "cold"},
     "310p": None,
+    "a3": None,
 }
 # These are other kernels than the vendor's current ones, or do not say which kernels their times cover.
 TRANSFER = ("attention: cann-bench-tilelang", "convolution: kernelbench")
@@ -100,6 +107,56 @@ def convolutions(folder, chip):
         yield timed(row, b.build(y=y), chip, "convolution", compiled=False)
 
 
+def collectives(folder, chip):
+    for row in rows(folder / "collectives.csv", chip):
+        b = npulab.GraphBuilder()
+        x = b.input("x", row["dtype"], (int(row["bytes_per_rank"]) // np.dtype(row["dtype"]).itemsize,))
+        y = b.op(row["op"].title().replace("_", ""), x, devices=int(row["ranks"]))
+        row["duration_us"] = float(row["duration_us"]) - float(row["added_overhead_us"])
+        yield timed(row, b.build(y=y), chip, row["op"], compiled=False)
+
+
+def experts(folder, chip):
+    """One device's share of the experts. Models with the same sizes are held out together."""
+    for row in rows(folder / "moe.csv", chip):
+        tokens, hidden, inner, total, choices, held = sizes(
+            row, "tokens hidden intermediate experts topk local_experts"
+        )
+        b, shapes = npulab.GraphBuilder(), [(hidden, inner), (hidden, inner), (inner, hidden)]
+        inputs = [("x", "bfloat16", hidden), ("chosen", "int64", choices), ("shares", "bfloat16", choices)]
+        operands = [b.input(name, dtype, (tokens, size)) for name, dtype, size in inputs]
+        operands += [b.constant(npulab.TensorType(row["dtype"], (held, k, n))) for k, n in shapes]
+        scales = [b.constant(npulab.TensorType("float32", (held, 1, n))) for _, n in shapes]
+        y = b.op(EXPERTS, *operands, *(scales if row["dtype"] == "int8" else [None] * 3), np.int64([0]), total=total)
+        yield timed(row, b.build(y=y), chip, "experts", compiled=False, group=(hidden, inner))
+
+
+@npulab.define_op("measured.GroupedMatmul")
+def grouped_matmul(b, x, weights, *, heights, transposed: int):
+    weights = b.op("Transpose", weights, perm=(0, 2, 1)) if transposed else weights
+    ends, op = np.cumsum(heights).tolist(), "MatMulInteger" if x.dtype == "int8" else "MatMul"
+    groups = (b.op("Slice", x, [end - height], [end]) for end, height in zip(ends, heights))
+    return b.op("Concat", *(b.op(op, each, b.op("Gather", weights, at)) for at, each in enumerate(groups)), axis=0)
+
+
+@describes(grouped_matmul.name)
+def one_grouped_matmul(node):
+    groups = tuple(sorted(Counter(filter(None, node.attrs["heights"])).items()))
+    x, turned = node.operands[0], bool(node.attrs["transposed"])
+    work = GroupedMatmul(groups, node.output.shape[1], x.shape[1], x.dtype, transpose_b=turned)
+    return [Launch("grouped matmul", work, node.operands)]
+
+
+def grouped_matmuls(folder, chip):
+    """The int8 kernels also apply SwiGLU and quantize, which the rescaling of their results stands for."""
+    for row in rows(folder / "grouped_matmul.csv", chip):
+        m, k, n, groups, turned = sizes(row, "m k n groups transpose_b")
+        b, heights = npulab.GraphBuilder(), tuple(map(int, row["group_rows"].split(";")))
+        x, w = b.input("x", row["dtype"], (m, k)), b.input("w", row["dtype"], (groups, *((n, k) if turned else (k, n))))
+        y = grouped_matmul(b, x, w, heights=heights, transposed=turned)
+        yield timed(row, b.build(y=y), chip, row["op"], compiled=False)
+
+
 def models(folder, chip):
     for row in rows(folder / "model_latency.csv", chip):
         graph = npulab.load(folder / "models" / f"{row['model']}.onnx", weights=False)
@@ -108,7 +165,7 @@ def models(folder, chip):
         yield Timed(cost, float(row["duration_us"]), row["source"], model=row["model"])
 
 
-TABLES = [attention, w8a8, matmuls, convolutions, models]
+TABLES = [attention, w8a8, matmuls, convolutions, collectives, experts, grouped_matmuls, models]
 
 
 def coverage(points):
@@ -141,6 +198,14 @@ def transfer(folder, chip):
         }
 
 
+def save_additions(chip, path):
+    """The file keeps its base, whose fit it takes for every kind of kernel that was not measured on it."""
+    figures = path.read_text().partition("[coefficients]")[0]
+    own = {name: chip.coefficients[name] for name in CollectiveTemplate.coefficients}
+    accuracy = [asdict(entry) | {"measured_on": chip.name} for entry in chip.accuracy]
+    path.write_text(figures + tomli_w.dumps({"coefficients": own, "accuracy": accuracy}))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
@@ -156,7 +221,7 @@ def main():
         print(result, Table(coverage(result.points)), Table(transfer(args.folder, result.chip)), sep="\n\n", end="\n\n")
         points += result.points
         if args.write:
-            save_chip(result.chip, CHIPS / f"{name}.toml")
+            (save_additions if name == "a3" else save_chip)(result.chip, CHIPS / f"{name}.toml")
     if args.csv:
         points.to_csv(args.csv)
 

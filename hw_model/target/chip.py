@@ -31,6 +31,8 @@ class Accuracy:
     most_bytes: int = 2**62
     batched: bool = False
     spread: float = 0.0  # the error in log time that four in five of them stayed within
+    # The chip that was measured, where a file adds one kind of kernel to the fit that it takes from its base.
+    measured_on: str = ""
 
 
 @dataclass(frozen=True, repr=False)

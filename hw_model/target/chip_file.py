@@ -136,6 +136,9 @@ def _from_table(table: dict[str, Any], stem: str) -> Chip:
     fitted_on = str(table.get("fitted_on", fitted_on))
     if fitted_on == name and table.get("digest") not in (None, _digest(figures | effects)):
         fitted_on = f"{name} before its file was edited"
+    accuracy = _accuracy(table.get("accuracy", ()))
+    if "accuracy" not in table or (accuracy and all(entry.measured_on for entry in accuracy)):
+        accuracy += chip.accuracy
     if version == "1":
         effects = {new: effects[old] for new, old in _SPLIT_OFF.items() if old in effects} | effects
         if "cube_depth_float32" in figures:  # it was the rate of convolutions too
@@ -144,7 +147,7 @@ def _from_table(table: dict[str, Any], stem: str) -> Chip:
         chip,
         coefficients=chip.coefficients | effects,
         fitted_on=fitted_on,
-        accuracy=_accuracy(table["accuracy"]) if "accuracy" in table else chip.accuracy,
+        accuracy=accuracy,
         sources=inherited | {name: str(text) for name, text in table["sources"].items()},
     )
 
@@ -229,6 +232,7 @@ def _accuracy(entries: Any) -> tuple[Accuracy, ...]:
                 int(entry.get("most_bytes", Accuracy.most_bytes)),
                 entry.get("batched") is True,
                 float(entry.get("spread", 0)),
+                str(entry.get("measured_on", "")),
             )
             for entry in entries
         )

@@ -68,10 +68,11 @@ def _beyond(
         return f"on {chip.fitted_on}, {kind} kernels were timed only within whole models"
     if not same_kind:
         return f"no {kind} kernel was measured on {chip.fitted_on}"
+    measured_on = same_kind[0].measured_on or chip.fitted_on
     if entry is None:
-        return f"measured on {chip.fitted_on} only in {', '.join(name for each in same_kind for name in each.dtypes)}"
-    if chip.fitted_on != chip.name:
-        return f"the coefficients were fitted on {chip.fitted_on}"
+        return f"measured on {measured_on} only in {', '.join(name for each in same_kind for name in each.dtypes)}"
+    if measured_on != chip.name:
+        return f"the coefficients were fitted on {measured_on}"
     if tensor_bytes(work) < entry.least_bytes / NEAR:
         return f"no {kind} kernel under {spell_bytes(entry.least_bytes)} was measured"
     if tensor_bytes(work) > entry.most_bytes * NEAR:

@@ -44,3 +44,15 @@ def test_a_sharded_graph_costs_what_one_device_does():
     whole, sharded = (npulab.estimate(each, "a3", sizes) for each in (graph, shard(graph, 2).graph()))
     assert [kernel.op for kernel in sharded.kernels if kernel.kind == "collective"] == ["AllReduce"] * 3 + ["AllGather"]
     assert 0.5 < sharded.latency_us / whole.latency_us < 0.65
+
+
+def test_collectives_were_measured_on_the_a3_alone_and_its_other_kernels_on_its_base():
+    b = npulab.GraphBuilder()
+    x = b.input("x", "bfloat16", (2048, 2048))
+    graph = b.build(b.op("AllReduce", b.op("MatMul", x, b.input("w", "bfloat16", (2048, 2048))), devices=2))
+    levels = {
+        chip: [kernel.trust.level == "measured" for kernel in npulab.estimate(graph, chip).kernels]
+        for chip in ("a3", "910b2", "a3,pair_gb_per_s=60")
+    }
+    assert list(levels.values()) == [[False, True], [True, False], [False, False]]
+    assert "fitted on 910b2" in npulab.estimate(graph, "a3").kernels[0].trust.reason
