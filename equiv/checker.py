@@ -17,7 +17,6 @@ from npulab.equiv.decide.comparison import Progress, compare, compare_ends
 from npulab.equiv.inputs.pool import InputPool
 from npulab.equiv.inputs.samples import ValueCache
 from npulab.equiv.inputs.settings import Inputs, Ranges, Settings, SizeBounds
-from npulab.equiv.inputs.sizes import symbols_of
 from npulab.equiv.inputs.task import Task
 from npulab.equiv.layers.noise.precision import as_precision
 from npulab.equiv.levels.holders import located_in_holders, spelled_out
@@ -29,11 +28,12 @@ from npulab.equiv.numeric.terms import Arrays, Side, Terms
 from npulab.equiv.runtime.outputs import Runtime
 from npulab.equiv.runtime.trials import compare_runtime
 from npulab.equiv.verdict import Difference, Verdict
+from npulab.equiv.weightless.checking import WeightlessCheck
 from npulab.equiv.witness.locate import first_fault
 from npulab.interp import running
 from npulab.interp.step.nodes import require_runnable
 from npulab.ir import Array, Graph, Shapes, verify
-from npulab.ir.analysis.weights import require_weights
+from npulab.ir.analysis.weights import lacking_data, require_weights
 from npulab.ir.loop_nest.nest import FUSED
 from npulab.support.errors import InputError
 
@@ -121,6 +121,10 @@ def ordinary_inputs(
         return side.named(pool.main.case.feeds)
 
 
+def _lack_weights(*graphs: Graph) -> bool:
+    return any(next(lacking_data(graph), None) for graph in graphs)
+
+
 def _as_it_is(graph: Graph) -> Graph:
     return graph
 
@@ -138,12 +142,14 @@ class Checker:
         deadline = time.monotonic() + (self.settings.budget or math.inf)
         verify(before)
         verify(after)
-        for graph in (before, after):
-            require_weights(graph, "a check")
         if not same_opaque_nodes(before, after):
             return Verdict("inconclusive", "the graphs' opaque nodes are not the same, and those cannot run")
         with running():
             mismatch = signature_difference(before, after)
+            if _lack_weights(before, after):
+                if mismatch:
+                    return Verdict("different", str(mismatch), difference=mismatch, input_kind="any input")
+                return WeightlessCheck(before, after, self.settings, rules, deadline, self.progress).verdict(end_to_end)
             if mismatch and not lines_up(before, after):
                 return self._of_another_signature(before, mismatch)
             task = self._task(before, after, rules, spelled_out)
@@ -162,7 +168,7 @@ class Checker:
 
     def check_runtime(self, graph: Graph, runtime: Runtime, rules: Rules) -> Verdict:
         deadline = time.monotonic() + (self.settings.budget or math.inf)
-        require_weights(graph, "a check")
+        require_weights(graph, "checking a runtime")
         require_runnable(graph)
         with running():
             task = self._task(graph, graph, rules, spelled_out)
@@ -182,22 +188,15 @@ class Checker:
         self, first: Graph, last: Graph, deadline: float = math.inf, max_error: float | None = None
     ) -> Verdict:
         """Treating matching values as one can hide a small error that later ops amplify; this run shares nothing."""
+        rules = Rules(max_error=max_error)
         with running():
-            return compare_ends(self._task(first, last, Rules(max_error=max_error)), deadline)
+            if _lack_weights(first, last):
+                return WeightlessCheck(first, last, self.settings, rules, deadline, self.progress).ends()
+            return compare_ends(self._task(first, last, rules), deadline)
 
     def _task(self, before: Graph, after: Graph, rules: Rules, spell: Spelling = _as_it_is) -> Task:
         sides = self._side(at_the_same_sizes(before, after), before, spell), self._side(after, before, spell)
-        return Task.of(*sides, self._terms, self._cache, self._settings_for(sides[0].graph), rules)
-
-    def _settings_for(self, graph: Graph) -> Settings:
-        """Lowering fixes a graph's symbols, and what the user said of those has then been used."""
-        names = {*(value.name for value in graph.inputs), *symbols_of(graph.inputs)}
-        shapes, sizes = (self.settings.shapes or {}).items(), (self.settings.sizes or {}).items()
-        return replace(
-            self.settings,
-            shapes={name: shape for name, shape in shapes if name in names},
-            sizes={name: ends for name, ends in sizes if name in names},
-        )
+        return Task.of(*sides, self._terms, self._cache, self.settings.for_graph(sides[0].graph), rules)
 
     def _side(self, graph: Graph, names_from: Graph, spell: Spelling = _as_it_is) -> Side:
         whole = opened(graph, names_from)
@@ -208,6 +207,6 @@ class Checker:
 
     def _of_another_signature(self, before: Graph, mismatch: Difference) -> Verdict:
         side = self._side(before, before)
-        pool = InputPool(side, Pair(side.outputs, side.outputs), self._settings_for(side.graph), self._cache)
+        pool = InputPool(side, Pair(side.outputs, side.outputs), self.settings.for_graph(side.graph), self._cache)
         feeds = None if pool.refusal else side.named(pool.main.case.feeds)
         return Verdict("different", str(mismatch), feeds, difference=mismatch, input_kind="any input")

@@ -39,6 +39,7 @@ def reduce_pair(before: Graph, after: Graph, verdict: Verdict) -> tuple[Graph, G
     """A smaller pair that still differs, with its own verdict. Where none is found, the pair as it was."""
     if verdict.status != "different" or verdict.counterexample is None or verdict.difference is None:
         raise InputError(f"only a pair that is different can be reduced; this one is {verdict.status}")
+    before, after = verdict.graphs or (before, after)
     kind = verdict.difference.kind
     rules = Rules(kind == "inexact", kind == "special", max_error=None if kind == "accuracy" else math.inf)
     with running():

@@ -112,6 +112,24 @@ KINSHIP_DEPTH = 8
 # How often a region that differs grows downstream, where an op may undo that, and upstream, for what its leaves obey.
 WIDENINGS, DEEPENINGS = 8, 4
 
+# Graphs without weights
+
+# Weights of so many elements in all are made up whole. Beyond that, each large matrix is a product of two thin ones.
+WHOLE_WEIGHTS = 2**22
+# Those have the largest of these ranks at which they hold no more than so many elements, or else the least.
+FACTOR_RANKS, FACTORED_WEIGHTS = (64, 32, 16, 8, 4, 2), 2**25
+# No more elements are made up for one run, and no tensor in it is larger. Judging takes a dozen float64 copies of that.
+MOST_WEIGHTS, LARGEST_TENSOR = 2**27, 2**25
+# A weight up to this size is probed as an input is. One that no product reads, such as a mask, may be 32 times larger.
+PROBED_MATRIX, PROBED_TABLE = 2**16, 2**21
+# Probes keep a weight below this, and one that must be positive within this factor of its usual size.
+WEIGHT_REACH = 4.0
+# The matrices' sizes, against the usual, at which the whole graphs may show a region's difference: an epsilon counts
+# only among small activations, and a limit among large ones.
+WEIGHT_GAINS = (1.0, 1 / 32, 16.0)
+# The most that a trial of the whole graphs may cost, in seconds of work.
+FOR_THE_WHOLE = 30.0
+
 # The solver
 
 # Its steps for one question, about a second. They are counted, so that the answer does not depend on the machine.

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from npulab.equiv.tuning import LARGE_ACCURACY_LOSS
-from npulab.ir import Array
+from npulab.ir import Array, Graph
 from npulab.ir.formats.npz import save_arrays
 from npulab.support.errors import InputError
 from npulab.support.files import PathLike
@@ -83,6 +83,8 @@ class Coverage:
     proved_regions: int = 0
     # The changed branches and loop bodies that, as the solver shows, no input within the user's bounds reaches.
     unreachable: tuple[str, ...] = ()
+    # Without weights: how many of the regions were decided, each for all that have its form.
+    distinct_regions: int = 0
 
     def rows(self) -> list[tuple[str, str]]:
         spans = [f"{name}={low}" + f":{high}" * (high > low) for name, (low, high) in self.sizes.items()]
@@ -110,6 +112,10 @@ class Verdict:
     # Every changed region is equal for all inputs and sizes, and the trials for overflow and lost accuracy passed.
     proved: bool = False
     coverage: Coverage = Coverage()
+    # The graphs have no weights, so the checker made some up.
+    made_up_weights: bool = False
+    # With a counterexample on made-up weights: both graphs with those filled in, so that they can be run on it.
+    graphs: tuple[Graph, Graph] | None = None
 
     def __bool__(self) -> bool:
         """So that `assert check(a, b)` cannot pass by accident."""
@@ -131,6 +137,7 @@ class Verdict:
             "error": self.error,
             "accuracy_loss": self.accuracy_loss,
             "proved": self.proved,
+            "made_up_weights": self.made_up_weights,
             "coverage": asdict(self.coverage),
             "notes": list(self.notes),
         }

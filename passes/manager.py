@@ -20,7 +20,6 @@ from npulab.equiv.tuning import LARGE_ACCURACY_LOSS
 from npulab.hw_model import load_chip
 from npulab.ir import LEVELS, Graph, Shapes, input_shapes, verify
 from npulab.ir.analysis.order import lost_control_edge
-from npulab.ir.analysis.weights import require_weights
 from npulab.ir.core.limits import check_tensor_bytes
 from npulab.ir.formats.opset import allowing_opset
 from npulab.passes.allowance import Allowance
@@ -90,7 +89,6 @@ def optimize(
     settings.validate(graph)
     chosen = resolve("default" if passes is None else passes, lambda: default_pipeline(graph, to, engines))
     if check:
-        require_weights(graph, "checking a pass, unless check=False turns that off,")
         _require_runnable_sizes(graph)
     if to != "graph":
         input_shapes(graph, shapes)
@@ -165,7 +163,7 @@ class _Run:
         is_kept, after = verdict is None or verdict.status == "equivalent", made.graph
         start = self.current
         if is_kept and after is not before:
-            self.current = replace(start, graph=after)
+            self.current = replace(start, graph=after, shapes=_still_open(start.shapes, before, after))
         seconds, rejected = time.perf_counter() - began, None if is_kept else after
         self.steps.append(Step(each.name, verdict, tuple(context.notes), seconds, start, self.current, rejected))
 
@@ -289,6 +287,12 @@ class _Run:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             cause = f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}: {error}"
             raise kind(each.name, f"{what}: {cause}", self._so_far()) from error
+
+
+def _still_open(shapes: Shapes | None, before: Graph, after: Graph) -> Shapes | None:
+    """The sizes of symbols that a pass has fixed have been used."""
+    fixed = set(before.symbols).difference(after.symbols, (value.name for value in after.inputs))
+    return shapes and {name: shape for name, shape in shapes.items() if name not in fixed}
 
 
 def _summary(verdict: Verdict) -> str:

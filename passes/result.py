@@ -117,6 +117,7 @@ class Step:
         outcome = self.outcome
         if self.changed and self.verdict is not None and (covered := self.verdict.coverage).regions:
             outcome += f", {covered.proved_regions}/{covered.regions} proved"
+            outcome += f", {covered.distinct_regions} distinct" * bool(covered.distinct_regions)
         return self.name, len(self.graph.nodes), outcome, error, *self._end.cells(), f"{self.seconds:.2f} s"
 
     def _remarks(self) -> list[str]:
@@ -188,7 +189,10 @@ class Result:
             pricing = [f"only the conversion has an estimate, at its largest sample: {self._start.cost}"]
         if self._start.precision is not None and not pricing:
             pricing = [f"until the conversion, all of float32 is priced as {as_dtype(self._start.precision).name}"]
-        return pricing + [remark for step in self.steps for remark in step._remarks()] + list(self.notes)
+        is_made_up = any(step.verdict is not None and step.verdict.made_up_weights for step in self.steps)
+        checking = ["the graph has no weights, so each distinct changed region was checked on made-up weights"]
+        remarks = [remark for step in self.steps for remark in step._remarks()]
+        return pricing + checking * is_made_up + remarks + list(self.notes)
 
     def __str__(self) -> str:
         converted = ["", str(self.precision)] if self.precision else []

@@ -98,7 +98,7 @@ def command(
     if devices > 1 and output and path_and_format(output, "write")[1] != ".npug":
         raise InputError(f"ONNX has no collectives; save a sharded graph as {Path(output).stem}.npug")
     with working("loading"):
-        graph, samples = _loaded(model, check, freeze_defaults), [load_arrays(path) for path in inputs or ()]
+        graph, samples = _loaded(model, freeze_defaults), [load_arrays(path) for path in inputs or ()]
     if output:
         require_savable(graph, output)
     names = options.parse_passes(passes)
@@ -142,14 +142,12 @@ def command(
     _write_page(result, report)
 
 
-def _loaded(model: str, check: bool, freeze_defaults: bool) -> "Graph":
+def _loaded(model: str, freeze_defaults: bool) -> "Graph":
     from npulab.files import load
 
     try:
         return load(model, freeze_defaults=freeze_defaults)
     except MissingDataError as error:
-        if check:
-            raise MissingDataError(f"{error}; --no-check rewrites a model without its weights") from None
         options.tell(f"npulab: {printable(error)}; going on without weights")
         return load(model, weights=False, freeze_defaults=freeze_defaults)
 

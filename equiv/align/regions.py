@@ -66,10 +66,10 @@ class Alignment:
         self.uncut: set[Term] = set()
         self._steps = cone(after.outputs, lambda term: False)[0]
         # Shapes and what is made from them alone are cheap, and only right together with the tensors' real sizes.
-        self._from_data = {*before.inputs, *after.inputs}
+        self.from_data = {*before.inputs, *after.inputs}
         for step in (*cone(before.outputs, lambda term: False)[0], *self._steps):
-            if not has_trait(step.node, Trait.SHAPE_ONLY) and not self._from_data.isdisjoint(step.reads):
-                self._from_data.update(step.results)
+            if not has_trait(step.node, Trait.SHAPE_ONLY) and not self.from_data.isdisjoint(step.reads):
+                self.from_data.update(step.results)
         self._known: dict[object, Region] = {}
         self.regions = self._cut(match)
 
@@ -104,7 +104,7 @@ class Alignment:
                 elif own not in self.partners and (partner := match(new, self.after.values[own].name)):
                     self.partners[own] = partner
                 old = self.partners.get(own)
-                if old and own in self._from_data and old in self._from_data and own not in self.uncut:
+                if old and own in self.from_data and old in self.from_data and own not in self.uncut:
                     if old is not new:
                         ends.append((old, new, own))
                     rebuilt[own] = old

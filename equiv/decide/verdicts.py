@@ -24,6 +24,8 @@ from npulab.equiv.witness.rounding import roughest_node
 from npulab.equiv.witness.suspect import Suspect
 from npulab.support.errors import ExecutionError, LimitError
 
+OUT_OF_REACH = "a changed region differs on values that no input was found to give it"
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -118,9 +120,7 @@ def of_conclusion(task: Task, conclusion: Conclusion, trials: Sequence[Trial]) -
         "some integers or booleans flip, where rounding noise explains it": any(
             trial.outcome.flipped for trial in trials if trial.sample and trial.case.generic
         ),
-        "a changed region differs on values that no input was found to give it": any(
-            isinstance(each, Suspect | Doubtful) for each in decisions.values()
-        ),
+        OUT_OF_REACH: any(isinstance(each, Suspect | Doubtful) for each in decisions.values()),
     }
     proofs = [decisions.get(region) for region in plan.regions]
     is_exact = all(each == Proved(exact=True) for each in proofs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -50,6 +50,16 @@ class Settings:
             for name, (low, high) in bounds.items():
                 if not low <= sizes.get(name, low) <= high:
                     raise InputError(f"{name} is given as {sizes[name]}, outside its sizes {low} to {high}")
+
+    def for_graph(self, graph: Graph) -> Settings:
+        """Lowering fixes a graph's symbols, and what the user said of those has then been used."""
+        names = {*(value.name for value in graph.inputs), *symbols_of(graph.inputs)}
+        shapes, sizes = (self.shapes or {}).items(), (self.sizes or {}).items()
+        return replace(
+            self,
+            shapes={name: shape for name, shape in shapes if name in names},
+            sizes={name: ends for name, ends in sizes if name in names},
+        )
 
     def main_sizes(self, graph: Graph) -> Sizes:
         bound, given = bind_symbols(graph, self.shapes), self.shapes or {}

@@ -46,10 +46,15 @@ class Task:
         whole = Pair(before.outputs, after.outputs)
         return Task(before, after, terms, whole, InputPool(before, whole, settings, cache), settings, rules)
 
+    @staticmethod
+    def apart(before: Graph, after: Graph, settings: Settings, rules: Rules) -> Task:
+        """A task that shares no values with any other."""
+        terms = Terms()
+        return Task.of(Side(before, terms), Side(after, terms), terms, ValueCache(), settings, rules)
+
     def within(self, before: Graph, after: Graph, inputs: Inputs, ranges: Ranges) -> Task:
         """The task of comparing two bodies."""
-        terms, settings = Terms(), Settings(inputs=inputs, ranges=ranges, seed=self.settings.seed)
-        return Task.of(Side(before, terms), Side(after, terms), terms, ValueCache(), settings, self.rules)
+        return Task.apart(before, after, Settings(inputs=inputs, ranges=ranges, seed=self.settings.seed), self.rules)
 
     def work(self, pair: Pair) -> Work:
         if pair not in self._works:

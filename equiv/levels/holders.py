@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from npulab.equiv.inputs.task import Task
-from npulab.equiv.verdict import Verdict
+from npulab.equiv.verdict import Location, Verdict
 from npulab.ir import Graph, Node
 from npulab.ir.build.inlining import inlined
 from npulab.ir.loop_nest.unfuse import unfused
@@ -16,13 +17,16 @@ def spelled_out(graph: Graph) -> Graph:
 
 
 def located_in_holders(task: Task, before: Graph, after: Graph, verdict: Verdict) -> Verdict:
-    """The verdict with its place in the spelled-out graphs as the user's own graphs have it."""
-    location = verdict.location
-    if location and (found := _holder(location.before_node, task.before.graph, before)):
+    return replace(verdict, location=in_holders(verdict.location, (task.before.graph, task.after.graph), before, after))
+
+
+def in_holders(location: Location | None, spelled: Sequence[Graph], before: Graph, after: Graph) -> Location | None:
+    """A place in the two spelled-out graphs as the user's own graphs have it."""
+    if location and (found := _holder(location.before_node, spelled[0], before)):
         location = replace(location, before_node=found[0].name, before_op=found[0].op)
-    if location and (found := _holder(location.node, task.after.graph, after)):
+    if location and (found := _holder(location.node, spelled[1], after)):
         location = replace(location, node=found[0].name, op=found[0].op, value=found[0].output.name, inner=found[1])
-    return replace(verdict, location=location)
+    return location
 
 
 def _holder(name: str | None, spelled: Graph, graph: Graph) -> tuple[Node, str] | None:

@@ -70,6 +70,7 @@ class Terms:
     def __init__(self) -> None:
         self._inputs: dict[tuple[str, object], Term] = {}
         self._steps: dict[object, tuple[Term, ...]] = {}
+        self._without_data: dict[object, Term] = {}
         self._by_identity: dict[int, tuple[Array, Term]] = {}
         self._by_sample: dict[object, list[Term]] = defaultdict(list)
 
@@ -77,8 +78,9 @@ class Terms:
         return self._inputs.setdefault((value.name, value.dtype), Term(value))
 
     def constant(self, value: Value) -> Term:
-        data = value.data
-        assert data is not None
+        """One without data is a leaf, as an input is, and equals only itself."""
+        if (data := value.data) is None:
+            return self._without_data.setdefault((value.identity, value.type), Term(value))
         if id(data) not in self._by_identity:
             # A few elements find the candidates, so weights are compared once and never hashed.
             sample = data.flat[:: max(data.size // 61, 1)].tobytes()

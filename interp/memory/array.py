@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from npulab.ir.core import dtypes
 from npulab.ir.core.limits import check_tensor_bytes
 
 POISON = 0xFF  # NaN in the usual floats, and -1 in signed integers
+_LINE = 64  # the host's copy keeps this alignment
 
 
 class Span(NamedTuple):
@@ -40,13 +42,17 @@ class ByteArray:
         size = max((span.end for span in used), default=0)
         self._held = {dtype: dtypes.widened(dtype) if wide else dtype for dtype in stored}
         self._scale = max((self._scale_for(dtype) for dtype in self._held), default=1)
-        check_tensor_bytes(size * self._scale, "the memory plan")
-        self._bytes = np.empty(size * self._scale, np.uint8)
-        # Bytes that no value covers are never read, and take no real memory while they are left alone.
-        poisoned = 0
+        # Bytes that no value covers, such as the weights', are never read. Only the runs between them are held.
+        runs: list[list[int]] = []
         for span in sorted(used):
-            self._bytes[max(span.start, poisoned) * self._scale : span.end * self._scale] = POISON
-            poisoned = max(poisoned, span.end)
+            if runs and span.start <= runs[-1][1] + _LINE:
+                runs[-1][1] = max(runs[-1][1], span.end)
+            else:
+                runs.append([span.start - span.start % _LINE, span.end])
+        self._starts = [start for start, _ in runs]
+        self._places = [0, *accumulate(end - start + -end % _LINE for start, end in runs)]
+        check_tensor_bytes(self._places[-1] * self._scale, "the memory plan")
+        self._bytes = np.full(self._places[-1] * self._scale, POISON, np.uint8)
         self._spans = [Span(0, size)]
         self.time = 0
 
@@ -78,5 +84,7 @@ class ByteArray:
 
     def _window(self, value: Value, offset: int) -> Array:
         stride = self._scale * dtypes.BITS[value.dtype] // 8
-        flat: Array = np.ndarray(value.type.size, self._held[value.dtype], self._bytes, offset * self._scale, (stride,))
+        run = bisect_right(self._starts, offset) - 1
+        place = (self._places[run] + offset - self._starts[run]) * self._scale
+        flat: Array = np.ndarray(value.type.size, self._held[value.dtype], self._bytes, place, (stride,))
         return flat.reshape(value.type.static_shape)

@@ -91,12 +91,12 @@ def _computed(node: Node, operands: Sequence[Array | None], wide: bool) -> Seque
 
 
 def check_plan(graph: Graph) -> None:
-    """Raise MemoryFault for what addresses show. No kernel runs, so it reaches opaque nodes and every branch."""
+    """Raise MemoryFault for what addresses show. No kernel runs: it needs no weights, and reaches every branch."""
     if not needs_memory_mode(graph):
         return
     machine = _Machine(graph, find_offsets(graph, {}), _stand_ins, wide=False, strict=True)
     for value in graph.inputs:
-        machine.write(value, _zeros(value))
+        machine.write(value, _varied(value))
     for node in graph.nodes:
         machine.run(node)
     for value in graph.outputs:
@@ -109,11 +109,23 @@ def _stand_ins(node: Node, operands: Sequence[Array | None], wide: bool) -> Sequ
             check_plan(body)
         except MemoryFault as fault:
             raise MemoryFault(f"{node!r}: {fault}", node, fault.buffers) from None
-    return list(map(_zeros, node.outputs))
+    is_sized = all(value.type.is_static for value in (*node.operands, *node.outputs))
+    if is_sized and is_no_task(node) and _only_moves(node):  # only numbers show whether it may copy nothing
+        with suppress(ExecutionError):
+            return run_node(node, operands)
+    if is_sized and has_trait(node, Trait.VIEW) and operands[0] is not None:
+        return [operands[0].reshape(node.output.type.static_shape)]
+    return list(map(_varied, node.outputs))
 
 
-def _zeros(value: Value) -> Array:
-    return np.broadcast_to(np.zeros((), value.dtype), value.type.static_shape if value.type.is_static else (0,))
+def _varied(value: Value) -> Array:
+    """Numbers that tell one place from the next. A prime period keeps them from lining up with an axis."""
+    if not value.type.is_static:
+        return np.zeros(0, value.dtype)
+    is_known = value.elements and all(isinstance(each, int | float) for each in value.elements)
+    numbers = np.array(value.elements) if is_known else np.arange(1021) ** 2 % 1021 % (2 if value.dtype == bool else 16)
+    period, shape = numbers.astype(value.dtype), value.type.static_shape
+    return np.tile(period, value.type.size // period.size + 1)[: value.type.size].reshape(shape)
 
 
 def _fixed_to(graph: Graph, inputs: Mapping[str, Array]) -> Graph:
@@ -188,6 +200,8 @@ class _Machine:
     def read(self, value: Value, reader: Node | None, needs_bytes: bool = True) -> Array:
         if value.data is not None:
             return read_constant(value, self.wide)
+        if value.identity:
+            return np.broadcast_to(np.zeros((), value.dtype), value.type.static_shape)
         if value.name not in self.spans:
             return self.outside[value.name]
         for part in self.array.history(self.spans[value.name]) if needs_bytes else ():

@@ -51,9 +51,13 @@ def running() -> Iterator[None]:
         yield
 
 
-def require_runnable(graph: Graph) -> None:
+def require_implemented(graph: Graph) -> None:
     if lacking := [node for node in graph.walk() if IMPLEMENTATIONS.get(node) is None]:
         raise UnsupportedError(form for node in lacking for form in unsupported_forms(node))
+
+
+def require_runnable(graph: Graph) -> None:
+    require_implemented(graph)
     require_weights(graph, "running a graph")
 
 

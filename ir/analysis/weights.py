@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from npulab.ir.analysis.inference import map_values
 from npulab.ir.core import dtypes
-from npulab.ir.core.graph import Graph, Value
+from npulab.ir.core.graph import Graph, Node, Value
+from npulab.ir.core.marks import RECIPE
 from npulab.ir.core.types import MAX_CARRIED, TensorType
 from npulab.ir.ops.control import CONTROL_OPS
 from npulab.support.errors import InputError
@@ -44,7 +46,21 @@ def without_weights(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
+def folded(constant: Value, nodes: Sequence[Node], result: Value) -> Value:
+    """`constant` as a new one without data, which stands for the `result` that the nodes make of other constants."""
+    recipe = Graph(constant.name, (), tuple(replace(node, after=()) for node in nodes), (result,))
+    return Value(constant.name, constant.type, None, {RECIPE: recipe}, Value.of(constant.name, constant.type).identity)
+
+
+def lacking_data(graph: Graph) -> Iterator[Value]:
+    """The constants without data, at any depth, once for each read."""
+    yield from (value for value in graph.outputs if value.identity)
+    for node in graph.nodes:
+        yield from (value for value in node.operands if value.identity)
+        for body in node.subgraphs.values():
+            yield from lacking_data(body)
+
+
 def require_weights(graph: Graph, purpose: str) -> None:
-    read = (*graph.outputs, *(value for node in graph.walk() for value in node.operands))
-    if lacking := next((value for value in read if value.identity), None):
+    if lacking := next(lacking_data(graph), None):
         raise InputError(f"{purpose} needs the weights, but {lacking.name!r} has a type and no data")

@@ -16,6 +16,8 @@ LEFT_OUT = "left_out"
 
 # On values: the byte offset that the memory plan gave.
 OFFSET = "offset"
+# On a constant without data that a pass folded: the graph, without inputs, that would compute it from others.
+RECIPE = "recipe"
 
 # On graphs.
 OPSET = "opset"  # the ONNX opset of the source

@@ -9,7 +9,7 @@ import numpy as np
 
 from npulab.ir.core.definition import OPS
 from npulab.ir.core.graph import Graph, Node, Value, fingerprint
-from npulab.ir.core.marks import ONNX
+from npulab.ir.core.marks import ONNX, RECIPE
 from npulab.support.text import printable
 
 _INLINE_ELEMENTS = 8
@@ -68,7 +68,7 @@ def _declaration(value: Value) -> str:
 
 
 def _marks(marks: Mapping[str, Any]) -> str:
-    shown = _pairs(marks)
+    shown = _pairs({name: item for name, item in marks.items() if name != RECIPE})
     return f" {{{', '.join(shown)}}}" if shown else ""
 
 

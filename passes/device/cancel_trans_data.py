@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from npulab.ir import Emitter, Graph, Node, TensorType, Value
+from npulab.ir.analysis.weights import folded
 from npulab.ir.core.layout import layout_of, to_origin, to_storage
 from npulab.ir.core.types import BLOCKED_FORMATS
 from npulab.passes.base import Context
@@ -36,13 +37,13 @@ class CancelTransData(RewritePass):
 
 def converted(emitter: Emitter, source: Value, result: Value) -> Value:
     """`result`, made from the same tensor in another layout: by a TransData, or at once from a constant."""
-    if source.identity:
-        return replace(result, identity=Value.of(result.name, result.type).identity)
     if source.data is not None:
         data = to_storage(to_origin(source.data, source.type), result.type)
         data.flags.writeable = False
         return replace(result, data=data)
     attrs = {"dst_format": result.type.format, "src_format": source.type.format, "c0": _c0(result.type)}
+    if source.identity:
+        return folded(result, [Node("convert", "TransData", (source,), (result,), attrs)], result)
     name = emitter.node_names.fresh(f"{source.name}:to_{result.type.format}")
     return emitter.append(Node(name, "TransData", (source,), (result,), attrs)).output
 

@@ -218,7 +218,7 @@ class _Converter:
             if key not in versions:
                 wanted = value if format is None else stored(value, format)
                 if value.is_constant and key in self.weights:
-                    versions[key] = replace(wanted, data=self.weights[key].data, identity=self.weights[key].identity)
+                    versions[key] = replace(self.weights[key], name=wanted.name)
                 else:
                     versions[key] = converted(emitter, source, wanted)
                 if value.is_constant:

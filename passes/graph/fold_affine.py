@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from npulab.ir import Array, DType, Node, TensorType, Value
+from npulab.ir import Array, DType, Emitter, Node, Value
+from npulab.ir.analysis.weights import folded
 from npulab.ir.core import dtypes
 from npulab.passes.graph.matching import (
     AFFINE,
@@ -24,6 +25,7 @@ from npulab.passes.rewrite import Replacement, Rewriter
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 # Below this no product of an input, a weight and a scale overflows, in whichever order it is taken.
 _LARGEST = 2.0**40
+_Constants: TypeAlias = tuple[Value, Value | None]  # a layer's weights and bias
 
 
 class _Layer(NamedTuple):
@@ -33,6 +35,7 @@ class _Layer(NamedTuple):
     axis: int  # of the channels in the result, from the end
     channels: int
     has_data: bool
+    addend: Value | None  # the constant behind the bias
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,8 @@ class FoldAffine(TensorRewrite):
         layer = layer._replace(has_data=layer.has_data and _has_data(node))
         if found is None or (layer.has_data and not all(map(_is_moderate, (*found, layer.weights, layer.bias)))):
             return None
-        return _folded(layer, *found, rw)
+        constants = _computed(layer, *found, rw) if layer.has_data else _described(layer, node, rw)
+        return constants and _with_constants(layer.node, *constants, rw)
 
 
 def _has_data(node: Node) -> bool:
@@ -72,6 +76,10 @@ def _split(node: Node) -> tuple[Value, Array] | None:
     return next(((x, _contents(other)) for x, other in orders if other.is_constant and not x.is_constant), None)
 
 
+def _constant_of(node: Node) -> Value:
+    return next(value for value in node.operands if value.is_constant)
+
+
 def _is_moderate(array: Array | None) -> bool:
     return array is None or (float(array.min(initial=0)) > -_LARGEST and float(array.max(initial=0)) < _LARGEST)
 
@@ -85,7 +93,7 @@ def _layer(value: Value, rw: Rewriter) -> _Layer | None:
         bias = _per_channel(step[1], layer) if step and layer else None
         if layer is None or bias is None:
             return None
-        return layer._replace(bias=bias, has_data=layer.has_data and _has_data(node))
+        return layer._replace(bias=bias, has_data=layer.has_data and _has_data(node), addend=_constant_of(node))
     if node is None or value.rank is None or not all(each.is_constant for each in node.operands[1:]):
         return None
     weights, bias = _contents(node.operands[1]), (given := operand(node, 2)) and _contents(given)
@@ -95,7 +103,7 @@ def _layer(value: Value, rw: Rewriter) -> _Layer | None:
     channels = (value.shape or ())[axis]
     if type(channels) is not int:
         return None
-    layer = _Layer(node, weights, bias, axis, channels, _has_data(node))
+    layer = _Layer(node, weights, bias, axis, channels, _has_data(node), given)
     if node.op != "Gemm" or bias is None:
         return layer
     row = _per_channel(bias, layer)
@@ -136,23 +144,53 @@ def _batch_norm(node: Node, layer: _Layer) -> tuple[Array | None, Array | None] 
     return scale, offset - mean * scale
 
 
-def _folded(layer: _Layer, scale: Array | None, shift: Array | None, rw: Rewriter) -> Value | None:
-    node, bias = layer.node, layer.bias
-    x, weights = node.operands[:2]
+def _computed(layer: _Layer, scale: Array | None, shift: Array | None, rw: Rewriter) -> _Constants | None:
+    bias, (x, weights) = layer.bias, layer.node.operands[:2]
+    name = weights.name
     if scale is not None:
-        scaled = _stored(layer.weights * _along_weights(scale, layer), x.dtype) if layer.has_data else weights.type
-        if scaled is None:
+        if (scaled := _stored(layer.weights * _along_weights(scale, layer), x.dtype)) is None:
             return None
-        weights = rw.constant(scaled, name=weights.name)
+        weights = rw.constant(scaled, name=name)
         bias = None if bias is None else bias * scale
     if shift is not None:
         bias = shift if bias is None else bias + shift
-    offsets = None
-    if bias is not None:
-        shifts = _stored(bias, x.dtype) if layer.has_data else TensorType(x.dtype, bias.shape)
-        if shifts is None:
-            return None
-        offsets = rw.constant(shifts, name=f"{node.operands[1].name}.bias")
+    if bias is None:
+        return weights, None
+    return None if (shifts := _stored(bias, x.dtype)) is None else (weights, rw.constant(shifts, name=f"{name}.bias"))
+
+
+def _described(layer: _Layer, node: Node, rw: Rewriter) -> _Constants:
+    """The same constants where data are lacking, each with the nodes that would compute it."""
+    weights = layer.node.operands[1]
+    name, b = weights.name, Emitter(value.name for value in (weights, layer.addend, *node.operands) if value)
+
+    def row(constant: Value) -> Value:
+        flat = b.op("Reshape", b.op("Cast", constant, to=dtypes.FLOAT64), [-1])
+        return b.add("Expand", [flat, [layer.channels]]).output
+
+    def constant(result: Value, name: str) -> Value:
+        return folded(rw.constant(result.type, name=name), b.nodes, result)
+
+    scale = shift = None
+    if node.op == "BatchNormalization":
+        gain, offset, mean, variance = map(row, node.operands[1:])
+        scale = b.op("Div", gain, b.op("Sqrt", b.op("Add", variance, node.attrs["epsilon"])))
+        shift = b.op("Sub", offset, b.op("Mul", mean, scale))
+    elif node.op in ("Mul", "Div"):
+        scale = b.op(node.op, 1, row(_constant_of(node)))
+    else:
+        shift = b.op(node.op, 0, row(_constant_of(node)))
+    bias = layer.addend and b.op("Mul", row(layer.addend), layer.node.attrs.get("beta", 1))
+    if scale:
+        factors = b.op("Gather", scale, _along_weights(np.arange(layer.channels), layer))
+        weights = constant(b.op("Mul", weights, b.op("Cast", factors, to=weights.dtype)), name)
+        bias = bias and b.op("Mul", bias, scale)
+    bias = b.op("Add", bias, shift) if bias and shift else bias or shift
+    return weights, bias and constant(b.op("Cast", bias, to=weights.dtype), f"{name}.bias")
+
+
+def _with_constants(node: Node, weights: Value, offsets: Value | None, rw: Rewriter) -> Value:
+    x = node.operands[0]
     if node.op == "MatMul":
         result = rw.add("MatMul", [x, weights], name=node.name).output
         return rw.add("Add", [result, offsets]).output if offsets else result

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from npulab.ir import Array, Graph, Node, TensorType, Value
 from npulab.ir.analysis.discontinuity import fragile_values
 from npulab.ir.analysis.effects import is_repeatable
+from npulab.ir.analysis.weights import folded
 from npulab.ir.core.dtypes import INDICES
 from npulab.ir.core.marks import NO_TASK
 from npulab.ir.core.types import MAX_CARRIED
@@ -92,8 +93,10 @@ def lacks_data(node: Node) -> bool:
 
 def without_data(node: Node, rw: Rewriter) -> list[Value] | None:
     """What is made of constants without data is such a constant too."""
-    is_sized = is_foldable(node) and all(value.type.is_static for value in node.outputs)
-    return as_constants(node, [value.type for value in node.outputs], rw) if is_sized else None
+    if not is_foldable(node) or not all(value.type.is_static for value in node.outputs):
+        return None
+    constants = as_constants(node, [value.type for value in node.outputs], rw)
+    return [folded(constant, [node], result) for constant, result in zip(constants, node.outputs)]
 
 
 def evaluated(node: Node, rw: Rewriter, room: int) -> Sequence[Array]:

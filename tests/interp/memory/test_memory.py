@@ -10,7 +10,7 @@ from npulab.interp.memory.machine import MemoryFault, needs_memory_mode, run_mem
 from npulab.ir import GraphBuilder
 from npulab.ir.core import marks
 from npulab.passes.device import MarkPhonyOps, PlanMemory, ZeroCopy
-from npulab.support.errors import InputError, LimitError
+from npulab.support.errors import InputError
 
 BOTH_WIDTHS = pytest.mark.parametrize("wide", [False, True])
 
@@ -167,8 +167,12 @@ def test_a_graph_without_a_whole_plan_is_refused():
     ]:
         with pytest.raises(InputError, match=cause):
             npulab.run(broken, feeds_for(graph), "memory")
-    with pytest.raises(LimitError):
-        npulab.run(placed(graph, x=0, a=64, b=128, y=2**40), feeds_for(graph), "memory")
+
+
+def test_the_bytes_between_values_take_no_room():
+    graph = two_live_values()
+    found = npulab.run(placed(graph, x=0, a=2**36 + 4, b=128, y=2**40), feeds := feeds_for(graph), "memory")
+    np.testing.assert_array_equal(found["y"], npulab.run(graph, feeds)["y"])
 
 
 @pytest.mark.parametrize("recorded", [{}, {"b": 0}, {"x": 0, "whole": 4096}])

@@ -30,7 +30,7 @@ def test_it_is_rewritten_and_costed_as_with_its_weights(model, level):
     assert bare.steps[-1].estimate.peak_bytes == full.steps[-1].estimate.peak_bytes
 
 
-def test_it_is_not_run_checked_or_saved_as_onnx(model, tmp_path):
+def test_it_is_not_run_or_saved_as_onnx(model, tmp_path):
     path, whole, _ = model
     with pytest.raises(npulab.InputError, match="does not exist"):
         npulab.load(path)
@@ -38,10 +38,11 @@ def test_it_is_not_run_checked_or_saved_as_onnx(model, tmp_path):
     npulab.save(bare, tmp_path / "m.npug")
     again = npulab.load(tmp_path / "m.npug")
     assert again.digest == bare.digest
-    calls = npulab.run, npulab.to_jax, npulab.optimize, lambda g: npulab.check(g, g), lambda g: npulab.check(whole, g)
+    calls = npulab.run, npulab.to_jax, lambda g: npulab.check(g, lambda feeds: feeds)
     for call in (*calls, lambda g: npulab.save(g, tmp_path / "o.onnx")):
         with pytest.raises(npulab.InputError, match="needs the weights"):
             call(again)
+    assert npulab.check(whole, again).status == npulab.check(again, whole).status == "inconclusive"
     assert npulab.viz.draw(bare).svg == npulab.viz.draw(whole).svg and not (tmp_path / "o.onnx").exists()
 
 
