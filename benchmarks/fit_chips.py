@@ -31,7 +31,7 @@ KERNEL_SOURCES = {
     "a3": None,
 }
 # These are other kernels than the vendor's current ones, or do not say which kernels their times cover.
-TRANSFER = ("attention: cann-bench-tilelang", "convolution: kernelbench")
+TRANSFER = ("attention: cann-bench-tilelang", "convolution: kernelbench", "matmul: kernelbench")
 
 
 def rows(path, chip):
@@ -45,7 +45,7 @@ def sizes(row, names):
 
 def timed(row, graph, chip, table, warm=False, compiled=True, **labels):
     resident = [value.name for value in graph.inputs if warm]
-    cost = npulab.estimate(graph, chip, l2_resident=resident, **({"compiled": True} if compiled else {}))
+    cost = npulab.estimate(graph, chip, l2_resident=resident, compiled=compiled)
     return Timed(cost, float(row["duration_us"]), f"{table}: {row['source']}", **labels)
 
 
@@ -83,11 +83,14 @@ def matmuls(folder, chip):
         batch, m, k, n, turn_a, turn_b = sizes(row, "batch m k n transpose_a transpose_b")
         b, lead = npulab.GraphBuilder(), (batch,) * (batch > 1)
         x = b.input("x", row["dtype"], (*lead, *((k, m) if turn_a else (m, k))))
-        w = b.input("w", row["weight_dtype"], (*lead, *((n, k) if turn_b else (k, n))))
-        if w.dtype != x.dtype:
-            w = b.op("DequantizeLinear", w, b.input("step", row["dtype"], (n,)))
+        shape = *lead, *((n, k) if turn_b else (k, n))
+        if row["weight_dtype"] == row["dtype"]:
+            w = b.input("w", row["dtype"], shape)
+        else:
+            levels = np.broadcast_to(np.ones((), row["weight_dtype"]), shape)
+            w = b.op("DequantizeLinear", b.constant(levels), b.constant(np.ones(n, x.dtype)))
         y = b.op("MatMul", x, w) if lead else b.op("Gemm", x, w, transA=turn_a, transB=turn_b)
-        yield timed(row, b.build(y=y), chip, "matmul", compiled=row["weight_dtype"] != row["dtype"])
+        yield timed(row, b.build(y=y), chip, "matmul", compiled=False)
 
 
 def convolutions(folder, chip):
@@ -183,7 +186,7 @@ def coverage(points):
 
 def transfer(folder, chip):
     groups = defaultdict(list)
-    for each in (*attention(folder, chip), *convolutions(folder, chip)):
+    for each in (*attention(folder, chip), *convolutions(folder, chip), *matmuls(folder, chip)):
         groups[each.source].append(each)
     for source in sorted(groups.keys() & TRANSFER):
         found = groups[source]

@@ -12,6 +12,8 @@ from npulab.hw_model.templates.vector.work import Stream, VectorKernel
 from npulab.hw_model.workloads.launch import Launch, logical, named
 from npulab.hw_model.workloads.vector import flat_kernel, unknown
 from npulab.ir import OPS, Node, Value
+from npulab.hw_model.templates.matmul.epilogue import RESCALE, Epilogue
+from npulab.ir.core.dtypes import INTEGERS, REALS
 from npulab.ir.core.types import BLOCKED_FORMATS
 from npulab.ir.ops.conv import slides, transposed_slides
 
@@ -38,6 +40,7 @@ def matmul(node: Node) -> list[Launch]:
     work = Matmul(
         *(m, n, k, a.dtype, batch, node.output.dtype, bias),
         *(transpose_a, transpose_b, shared_a, shared_b, is_blocked(a), is_blocked(b)),
+        epilogue=RESCALE if a.dtype in INTEGERS and node.output.dtype in REALS else Epilogue(),
     )
     launches = [Launch("matmul", work, (a, b))]
     if addend and not bias:

@@ -8,7 +8,7 @@ from typing import Any
 
 from npulab.hw_model.fused_nodes.loading import is_packed, widens
 from npulab.hw_model.templates.convolution.work import Convolution
-from npulab.hw_model.templates.matmul.epilogue import Epilogue
+from npulab.hw_model.templates.matmul.epilogue import RESCALE, Epilogue
 from npulab.hw_model.templates.matmul.work import Matmul
 from npulab.hw_model.templates.vector.work import VectorKernel
 from npulab.hw_model.workloads.body import Body
@@ -51,7 +51,7 @@ def _with_loads(body: Body, launch: Launch) -> Launch:
     if len(steps) == 2 and (narrow := _common_source(steps)) is not None:
         for step in steps:
             body.launches.pop(step, None)
-        rescale = Epilogue(("Cast", "Mul")) if narrow in INTEGERS else Epilogue()
+        rescale = RESCALE if narrow in INTEGERS else Epilogue()
         reads = [_untransposed(body, step.operands[0]) for step in steps]
         return replace(launch, work=replace(work, dtype=narrow, epilogue=rescale), reads=reads)
     unpacking, sources = _unpacking(body, factors[1]) if work.dtype in REALS else ([], [])

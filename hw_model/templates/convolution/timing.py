@@ -18,6 +18,10 @@ from npulab.hw_model.templates.template import register_template
 from npulab.hw_model.templates.work import CUBE_ROWS, block_elements, round_up, width
 from npulab.ir.core.dtypes import FLOAT32
 
+# ATC can pack so few channels four to a block and not sixteen, which shrinks these counts.
+_NARROW_CHANNELS = 4
+_BY_CHANNELS = ("cube_cycles", "l0_steps", "unfolded_cycles", "weight_cycles", "loaded", "size_a", "size_b", "read")
+
 
 @register_template
 class ConvolutionTemplate(ConvolutionNest):
@@ -28,6 +32,7 @@ class ConvolutionTemplate(ConvolutionNest):
         "conv_efficiency": Effect(0.9, 0.2, 1),
         "conv_gm_efficiency": Effect(0.8, 0.1, 1),
         "conv_tile_cycles": Effect(300, 10, 10000),  # to set up the windows of one tile
+        "narrow_image_cost": Effect(0.9, 0.25, 1),  # of a whole block of channels, for an image of up to four
         "unfold_slowdown": Effect(1.2, 1, 10),  # of unfolding windows into L0A, against a plain copy
     }
 
@@ -61,6 +66,7 @@ class ConvolutionTemplate(ConvolutionNest):
             "l0_steps": waves * t["l0_steps"],
             "l1_steps": waves * t["l1_steps"],
             "waves": waves,
+            "is_narrow": work.groups * work.channels <= _NARROW_CHANNELS,
             "unfolded_cycles": rows * depth / chip.l0a_rate,
             "weight_cycles": columns * depth / chip.l0b_rate,
             "loaded": waves * pixels * channels * size + columns * depth,
@@ -72,6 +78,8 @@ class ConvolutionTemplate(ConvolutionNest):
 
     def times(self, c: Columns, chip: Chip) -> Columns:
         k, clock = chip.coefficients, chip.clock_mhz
+        part = k.narrow_image_cost ** c["is_narrow"]
+        c = c | {name: c[name] * part for name in _BY_CHANNELS}
 
         def feed(l2_rate: float, miss_us: Any) -> Any:
             return c["loaded"] / l2_rate + miss_us + k.l1_copy_cycles * c["l1_steps"] / clock

@@ -42,3 +42,7 @@ class Epilogue:
         if "l0c->ub" in chip.paths:
             return {"l0c->ub": accumulated if self.ops else written, "gm->ub": further, "ub->gm": written}
         return {"l0c->gm": accumulated, "gm->ub": accumulated + further, "ub->gm": written}
+
+
+# What turns the sums of integers into floats.
+RESCALE = Epilogue(("Cast", "Mul"))

@@ -9,6 +9,7 @@ import numpy as np
 from npulab.hw_model.target.chip import Chip
 from npulab.hw_model.templates.kernel_cost import Columns
 from npulab.hw_model.templates.matmul.epilogue import Epilogue
+from npulab.ir.core.dtypes import FLOAT32
 
 # The vendor's kernels give a core 128 rows, so a taller operand makes several cores wait for one tile of the other.
 _ROWS_OF_ONE_CORE = 128
@@ -29,8 +30,9 @@ def operand_counts(sizes: tuple[float, ...], warm: tuple[float, ...], rows: int,
 
 def epilogue_counts(epilogue: Epilogue, chip: Chip, elements: Any) -> Columns:
     """For the elements of the busiest cube core, which its share of the vector cores finishes."""
-    cycles = epilogue.cycles(chip) * chip.cube_cores / chip.vector_cores
-    return {"epilogue_cycles": elements * cycles, "is_mixed": float(cycles > 0)}
+    cycles, share = epilogue.cycles(chip), elements * chip.cube_cores / chip.vector_cores
+    vectors = share * (cycles > 0) * FLOAT32.itemsize / chip.vector_bytes
+    return {"epilogue_cycles": share * cycles, "handed_vectors": vectors, "is_mixed": float(cycles > 0)}
 
 
 def pipeline_times(c: Columns, chip: Chip, *, cube: Any, feed: Any, gm_efficiency: Any, launch_us: Any) -> Columns:
@@ -60,7 +62,7 @@ def pipeline_times(c: Columns, chip: Chip, *, cube: Any, feed: Any, gm_efficienc
     # The first step has nothing to overlap with.
     overlapped = np.maximum(mte2, busy + stall) + np.minimum(mte2, busy) / c["l1_steps"]
     inner = np.where(c["double_buffer"], overlapped, np.maximum(mte2 + mte1 + cube, overlapped)) + exposed
-    vector = k.epilogue_slowdown * c["epilogue_cycles"] / clock
+    vector = (k.vector_slowdown * c["epilogue_cycles"] + k.handover_cycles * c["handed_vectors"]) / clock
     inner = np.maximum(inner, vector) + np.maximum(k.epilogue_exposure, 1 / c["waves"]) * np.minimum(inner, vector)
     # Misses and the results that L2 cannot keep share one bus.
     body = np.maximum(inner, np.maximum(write_out, spilled / gm_rate + gm_us))

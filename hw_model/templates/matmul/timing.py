@@ -51,7 +51,7 @@ class MatmulTemplate(MatmulNest):
         "blocked_gm_efficiency": Effect(0.9, 0.1, 1),  # for weights that are stored in blocks
         "split_k_us": Effect(5.0, 0.5, 50),  # for the cores to meet before their pieces are added up
         "mixed_start_us": Effect(3.0, 0.01, 30),  # to start the vector cores of a cube kernel
-        "epilogue_slowdown": Effect(1.0, 0.1, 10),  # against the published cycles of its ops
+        "handover_cycles": Effect(4.0, 0.1, 100),  # to pass a vector of sums from the cube to an epilogue
         "epilogue_exposure": Effect(0.2, 0.01, 1),  # of the shorter of the product and its epilogue
         "dequantize_start_us": Effect(5.0, 0.01, 50),  # these two: where the vector unit widens packed weights
         "dequantize_cycles": Effect(5.0, 0.5, 100),  # for a vector of results

@@ -61,7 +61,8 @@ class VectorTemplate(VectorNest):
         "trans_filters_factor": Effect(2.0, 0.05, 100),
         "pack_groups_us": Effect(10, 0.01, 200),
         "norm_row_cycles": Effect(20, 0.5, 2000),  # in place of reduce_row_cycles, in a layer or RMS norm
-        "quantize_factor": Effect(1.0, 0.1, 20),  # these three: a quantizer that finds a scale for each row
+        "quantize_factor": Effect(1.0, 0.1, 20),  # these four: a quantizer that finds a scale for each row
+        "quantize_setup_us": Effect(2.0, 0.01, 50),
         "quantize_row_cycles": Effect(200, 0.5, 5000),
         "quantize_core_start_us": Effect(0.1, 0.001, 2),
     }
@@ -164,6 +165,7 @@ class VectorTemplate(VectorNest):
             + k.trans_data_setup_us * (c[isa.TRANS_DATA] + filters > 0)
             + k.pack_groups_us * (c[isa.PACK_GROUPS] > 0)
         )
+        setup = setup + k.quantize_setup_us * c["quantizes"]
         core_start = k.vector_core_start_us + k.quantize_core_start_us * c["quantizes"]
         launch = k.vector_launch_us + core_start * c["cores"] + setup
         return {
