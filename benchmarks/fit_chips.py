@@ -30,8 +30,9 @@ KERNEL_SOURCES = {
     "310p": None,
     "a3": None,
 }
-# These are other kernels than the vendor's current ones, or do not say which kernels their times cover.
-TRANSFER = ("attention: cann-bench-tilelang", "convolution: kernelbench", "matmul: kernelbench")
+# These do not say which kernels their times cover, so they only test transfer.
+TRANSFER = ("convolution: kernelbench", "matmul: kernelbench")
+ON_CUBE = ("matmul", "weight-only matmul", "convolution", "attention")
 
 
 def rows(path, chip):
@@ -172,21 +173,25 @@ TABLES = [attention, w8a8, matmuls, convolutions, collectives, experts, grouped_
 
 
 def coverage(points):
-    """How often a measured time lies in an 80% interval that was taken from the other weights, layouts or models."""
+    """How often a measured time lies in the interval, once what its own group added to the width is taken out."""
     groups = defaultdict(list)
     for point in points:
-        groups[point["test"], point["source"], point["kind"]].append(point)
+        kind = point["kind"] if point["kind"] in (*ON_CUBE, "model") else "vector"
+        groups[point["test"], point["source"] if point["test"] != "transfer" else "all", kind].append(point)
     for (test, source, kind), found in groups.items():
         errors = np.abs(np.log([point["predicted_us"] / point["measured_us"] for point in found]))
         names = np.array([point["group"] for point in found])
+        widths = np.array([point["interval_error"] for point in found])
         if test == "cross-validated" and len(set(names)) > 2:
-            inside = [error <= np.percentile(errors[names != name], 80) for error, name in zip(errors, names)]
-            yield {"source": source, "kind": kind, "rows": len(found), "inside_percent": round(100 * np.mean(inside))}
+            scaled = errors / widths
+            widths *= [np.percentile(scaled[names != name], 80) / np.percentile(scaled, 80) for name in names]
+        inside = round(100 * np.mean(errors <= widths))
+        yield {"test": test, "source": source, "kind": kind, "rows": len(found), "inside_percent": inside}
 
 
 def transfer(folder, chip):
     groups = defaultdict(list)
-    for each in (*attention(folder, chip), *convolutions(folder, chip), *matmuls(folder, chip)):
+    for each in (*convolutions(folder, chip), *matmuls(folder, chip)):
         groups[each.source].append(each)
     for source in sorted(groups.keys() & TRANSFER):
         found = groups[source]

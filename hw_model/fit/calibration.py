@@ -18,7 +18,7 @@ from npulab.hw_model.fit.samples import Labelled, Timed, of_estimate, of_rows, s
 from npulab.hw_model.target.chip import Accuracy, Chip
 from npulab.hw_model.target.chip_file import ChipLike, load_chip
 from npulab.hw_model.templates.template import template_of
-from npulab.hw_model.templates.trust import WHOLE_MODEL, is_batched, main_dtype, tensor_bytes
+from npulab.hw_model.templates.trust import WHOLE_MODEL, is_batched, main_dtype, spread_of, tensor_bytes, trust
 from npulab.support.errors import InputError
 from npulab.support.files import PathLike
 from npulab.support.table import Table
@@ -27,6 +27,7 @@ from npulab.support.text import printable
 CROSS_VALIDATED, TRANSFER = "cross-validated", "transfer"
 # Fewer kernels of a dtype than this say nothing about it.
 _ENOUGH = 3
+_SMALLEST = 30
 # Of kernels that were timed together, those with this part of the time count as measured.
 _LARGE_PART = 0.25
 
@@ -116,16 +117,16 @@ def calibrate(
     origin = f"npulab calibrate, on {len(measured)} measurements of {', '.join(dict.fromkeys(names))}"
     given = chip
     chip, held_out = fit([each.sample for each in measured], given, refine)
-    points = Table(_point(CROSS_VALIDATED, chip, each, time) for each, time in zip(measured, held_out))
-    if given.sources.get("coefficients") != origin:  # else it has seen these rows
-        advice += _if_worse(points, measured, given, refine)
-    elif refine:
-        advice.append("These errors are too low: the fit started from one to these same rows.")
     templates = {template_of(part.work) for each in measured for part in each.sample.parts}
     moved = {WHOLE_MODEL, *(kind for template in templates for kind in template.kinds or [template.name])}
     kept = [entry for entry in given.accuracy if given.fitted_on == given.name and entry.kind not in moved]
     accuracy = (*kept, *_accuracy(chip, measured, held_out))
     chip = replace(chip, fitted_on=chip.name, accuracy=accuracy, sources={**chip.sources, "coefficients": origin})
+    points = Table(_point(CROSS_VALIDATED, chip, each, time) for each, time in zip(measured, held_out))
+    if given.sources.get("coefficients") != origin:  # else it has seen these rows
+        advice += _if_worse(points, measured, given, refine)
+    elif refine:
+        advice.append("These errors are too low: the fit started from one to these same rows.")
 
     for name, group in others.items():
         target = replace(load_chip(name), coefficients=chip.coefficients) if name else chip
@@ -162,8 +163,16 @@ def _point(test: str, chip: Chip, measured: Labelled, predicted_us: float) -> di
         "batched": is_batched(sample.parts[0].work),
         "measured_us": sample.duration_us,
         "predicted_us": predicted_us,
+        "interval_error": _interval_error(chip, measured),
         "error_percent": 100 * (predicted_us / sample.duration_us - 1),
     }
+
+
+def _interval_error(chip: Chip, measured: Labelled) -> float:
+    """How far the chip's 80% interval reaches for such a graph, in log time."""
+    if measured.is_model:
+        return next((spread_of(entry) for entry in chip.accuracy if entry.kind == WHOLE_MODEL), 0.0)
+    return trust(chip, *measured.sample.parts[0][:2]).error
 
 
 def _bytes(parts: Iterable[Part]) -> int:
@@ -196,7 +205,7 @@ def _accuracy(chip: Chip, measured: Sequence[Labelled], held_out: Sequence[float
                 dtype, on_cube = main_dtype(part.work), template_of(part.work).cube_flops(part.work, chip)
                 credit = _Credit(dtype, tensor_bytes(part.work), is_batched(part.work), ratio)
                 groups[part.kind, dtype if on_cube else ""].append(credit)
-    for (kind, _), credits in sorted(groups.items()):
+    for kind, credits in ((kind, each) for (kind, _), found in sorted(groups.items()) for each in _by_size(found)):
         dtypes, sizes, batched, ratios = zip(*credits)
         if known := tuple(sorted(dtype for dtype, count in Counter(dtypes).items() if count >= _ENOUGH)):
             yield Accuracy(
@@ -208,3 +217,9 @@ def _accuracy(chip: Chip, measured: Sequence[Labelled], held_out: Sequence[float
                 batched=sum(batched) >= _ENOUGH,
                 spread=round(float(np.percentile(np.abs(np.log(ratios)), 80)), 3),
             )
+
+
+def _by_size(credits: list[_Credit]) -> list[list[_Credit]]:
+    """The smallest kernels are mostly overhead, and err more. Where there are many, they get an error of their own."""
+    credits = sorted(credits, key=lambda credit: credit.nbytes)
+    return [credits[:_SMALLEST], credits[_SMALLEST:]] if len(credits) >= 5 * _SMALLEST else [credits]

@@ -52,12 +52,17 @@ def trust(chip: Chip, kind: str, work: Work, caveat: str = "", is_tiled_by_hand:
     if not chip.fitted_on:
         return Trust("guessed", f"{chip.name} has not been calibrated")
     same_kind = [entry for entry in chip.accuracy if entry.kind == kind]
-    entry = next((entry for entry in same_kind if main_dtype(work) in entry.dtypes), None)
+    alike = [entry for entry in same_kind if main_dtype(work) in entry.dtypes]
+    entry = min(alike, key=lambda entry: _distance(tensor_bytes(work), entry), default=None)
     if (reason := _beyond(chip, kind, work, same_kind, entry, is_tiled_by_hand)) or not entry:
         known = map(spread_of, [entry] if entry else same_kind)
         return Trust("extrapolated", reason, error=max(template_of(work).transfer_error, *known, 0))
     reason = f"median error {entry.median:.0f}%, 90th percentile {entry.p90:.0f}%, on {entry.rows} kernels"
     return Trust("measured", reason, entry.median, entry.p90, spread_of(entry))
+
+
+def _distance(nbytes: int, entry: Accuracy) -> float:
+    return max(entry.least_bytes / max(nbytes, 1), nbytes / max(entry.most_bytes, 1), 1)
 
 
 def _beyond(
@@ -70,7 +75,8 @@ def _beyond(
         return f"no {kind} kernel was measured on {chip.fitted_on}"
     measured_on = same_kind[0].measured_on or chip.fitted_on
     if entry is None:
-        return f"measured on {measured_on} only in {', '.join(name for each in same_kind for name in each.dtypes)}"
+        dtypes = dict.fromkeys(name for each in same_kind for name in each.dtypes)
+        return f"measured on {measured_on} only in {', '.join(dtypes)}"
     if measured_on != chip.name:
         return f"the coefficients were fitted on {measured_on}"
     if tensor_bytes(work) < entry.least_bytes / NEAR:

@@ -6,13 +6,13 @@ import math
 from itertools import starmap
 
 from npulab.hw_model.templates.convolution.work import Convolution
+from npulab.hw_model.templates.matmul.epilogue import RESCALE, Epilogue
 from npulab.hw_model.templates.matmul.work import Matmul
 from npulab.hw_model.templates.vector.instructions import PACK_GROUPS, TRANS_DATA, TRANS_FILTERS
 from npulab.hw_model.templates.vector.work import Stream, VectorKernel
 from npulab.hw_model.workloads.launch import Launch, logical, named
 from npulab.hw_model.workloads.vector import flat_kernel, unknown
 from npulab.ir import OPS, Node, Value
-from npulab.hw_model.templates.matmul.epilogue import RESCALE, Epilogue
 from npulab.ir.core.dtypes import INTEGERS, REALS
 from npulab.ir.core.types import BLOCKED_FORMATS
 from npulab.ir.ops.conv import slides, transposed_slides

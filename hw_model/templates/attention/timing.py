@@ -101,7 +101,7 @@ class AttentionTemplate(AttentionNest):
         arithmetic = np.maximum(np.maximum(cube, mte1), vector) + waiting
         loss = np.where(c["double_buffer"], k.attention_overlap_loss, 1)
         body = np.maximum(arithmetic, mte2) + loss * np.minimum(arithmetic, mte2)
-        launch = k.attention_launch_us + k.attention_fill_us * body / (k.attention_fill_us + body)
+        launch = k.attention_launch_us + k.attention_fill_us * np.tanh(body / k.attention_fill_us)
         return {
             "mte2": mte2,
             "mte1": mte1,
