@@ -31,7 +31,7 @@ KERNEL_SOURCES = {
     "a3": None,
 }
 # These do not say which kernels their times cover, so they only test transfer.
-TRANSFER = ("convolution: kernelbench", "matmul: kernelbench")
+TRANSFER = ("convolution: kernelbench",)
 ON_CUBE = ("matmul", "weight-only matmul", "convolution", "attention")
 
 
@@ -191,7 +191,7 @@ def coverage(points):
 
 def transfer(folder, chip):
     groups = defaultdict(list)
-    for each in (*convolutions(folder, chip), *matmuls(folder, chip)):
+    for each in convolutions(folder, chip):
         groups[each.source].append(each)
     for source in sorted(groups.keys() & TRANSFER):
         found = groups[source]

@@ -43,6 +43,7 @@ def pipeline_times(c: Columns, chip: Chip, *, cube: Any, feed: Any, gm_efficienc
     room = chip.l2_bytes * k.cube_l2_share
     refetched = k.refetch * c["read"] * np.maximum(1 - room / np.maximum(2 * c["reused"], 1), 0)
     spilled = c["written"] * np.maximum(1 - room / (c["read"] + c["written"]), 0)
+    spill_us = spilled / (gm_rate * k.spill_efficiency)
     cold_a, cold_b = (
         c[f"size_{x}"] * (1 - c[f"warm_{x}"] * np.maximum(1 - k.l2_leak * c[f"size_{x}"] / chip.l2_bytes, 0))
         for x in "ab"
@@ -65,7 +66,7 @@ def pipeline_times(c: Columns, chip: Chip, *, cube: Any, feed: Any, gm_efficienc
     vector = (k.vector_slowdown * c["epilogue_cycles"] + k.handover_cycles * c["handed_vectors"]) / clock
     inner = np.maximum(inner, vector) + np.maximum(k.epilogue_exposure, 1 / c["waves"]) * np.minimum(inner, vector)
     # Misses and the results that L2 cannot keep share one bus.
-    body = np.maximum(inner, np.maximum(write_out, spilled / gm_rate + gm_us))
+    body = np.maximum(inner, np.maximum(write_out, spill_us + gm_us))
     busy_part = c["cores"] / chip.cube_cores
     latency = launch_us + k.mixed_start_us * c["is_mixed"] * busy_part + np.hypot(k.cube_ramp_us * busy_part, body)
     return {
@@ -73,7 +74,7 @@ def pipeline_times(c: Columns, chip: Chip, *, cube: Any, feed: Any, gm_efficienc
         "mte1": mte1,
         "cube": cube,
         "vector": vector,
-        "fixpipe": np.maximum(write_out, spilled / gm_rate),
+        "fixpipe": np.maximum(write_out, spill_us),
         "launch": latency - body,
         "latency": latency,
         "memory_bytes": misses + spilled,

@@ -35,6 +35,7 @@ class MatmulTemplate(MatmulNest):
         "cube_ramp_us": Effect(3.0, 0.01, 30),  # to get all cores going, which a long kernel hides
         "cube_efficiency": Effect(0.98, 0.2, 1),
         "int8_efficiency": Effect(0.9, 0.1, 1),  # on top of that, as results are rescaled
+        "float32_efficiency": Effect(1.0, 0.1, 1),  # the same for float32
         "cube_step_cycles": Effect(10, 2, 500),  # to issue one multiply from L0
         "l1_copy_cycles": Effect(50, 10, 3000),  # to start the copies of one step into L1
         "cube_l2_efficiency": Effect(0.9, 0.1, 1),
@@ -48,6 +49,7 @@ class MatmulTemplate(MatmulNest):
         "aliased_rows": Effect(0.1, 0.001, 5),  # the same for rows a large power of two apart, which collide
         "thin_depth_cycles": Effect(4.0, 0.01, 50),  # for each element of k, with under one block of rows
         "cube_write_exposure": Effect(0.5, 0.01, 3),  # of writing a tile out, where L0C has a single buffer
+        "spill_efficiency": Effect(1.0, 0.1, 1),  # of writing the results that L2 cannot keep, against reading
         "blocked_gm_efficiency": Effect(0.9, 0.1, 1),  # for weights that are stored in blocks
         "split_k_us": Effect(5.0, 0.5, 50),  # for the cores to meet before their pieces are added up
         "mixed_start_us": Effect(3.0, 0.01, 30),  # to start the vector cores of a cube kernel
@@ -95,6 +97,7 @@ class MatmulTemplate(MatmulNest):
             "cores": t["cores"],
             "cube_cycles": area * k / (CUBE_ROWS**2 * chip.cube_depth(work.dtype)),
             "is_int8": float(BITS[work.dtype] <= 8),
+            "is_float32": float(BITS[work.dtype] >= 32),
             "l0_steps": t["waves"] * t["l0_steps"],
             "l1_steps": t["waves"] * t["l1_steps"],
             "waves": t["waves"],
@@ -123,7 +126,7 @@ class MatmulTemplate(MatmulNest):
             slowest = np.maximum(k.thin_depth_cycles * c["thin_depth"] / clock, widening)
             return np.maximum(loaded / l2_rate + miss_us + issue / clock, slowest)
 
-        efficiency = k.cube_efficiency * k.int8_efficiency ** c["is_int8"]
+        efficiency = k.cube_efficiency * k.int8_efficiency ** c["is_int8"] * k.float32_efficiency ** c["is_float32"]
         adding = k.split_k_us * (c["piece_bytes"] > 0) + c["piece_bytes"] / (chip.l2_read_rate * clock * c["cores"])
         times = pipeline_times(
             c,
