@@ -14,6 +14,8 @@ from npulab.ir.core.definition import RESULTS
 from npulab.ir.core.marks import IN_PLACE
 
 _PRESENT_KEY, _PRESENT_VALUE, _SCORES = 1, 2, 3
+# A tile holds whole rows of a head, and for larger ones the buffers have no room.
+_LARGEST_HEAD = 512
 
 
 @describes(Trait.ATTENTION)
@@ -26,6 +28,8 @@ def attention(node: Node) -> Sequence[Launch]:
         return decomposed(node)
     batch, heads, queries, head_size = _by_heads(query, node.attrs.get("q_num_heads"))
     _, kv_heads, keys, value_size = _by_heads(value, node.attrs.get("kv_num_heads"))
+    if max(head_size, value_size) > _LARGEST_HEAD:
+        return decomposed(node)
     # How full a cache of a fixed size is depends on data, so it is taken to be full.
     diagonal = keys - queries if lengths else past
     work = Attention(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from npulab.hw_model import Chip, FitError, load_chip, price_node
 from npulab.hw_model.allocation.sizes import is_view, known_values
@@ -39,11 +40,17 @@ class FuseKernels(Pass):
     leaves_loads: bool = True
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        sized = specialize(graph, context.shapes)
-        for op in dict.fromkeys(node.op for node in sized.nodes if node.decomposition and not lowering_of(node)):
+        sized, chip = specialize(graph, context.shapes), load_chip(context.chip)
+
+        @cache
+        def is_inlined(node: Node) -> bool:
+            """One that the tile level has a loop nest for stays one kernel, if that fits the chip."""
+            return not lowering_of(node) or _price([node], chip) == math.inf
+
+        for op in dict.fromkeys(node.op for node in sized.nodes if node.decomposition and is_inlined(node)):
             context.note(f"{op} is lowered through its body, and priced as that from here on")
-        source = inlined(sized, lambda node: not lowering_of(node))
-        chooser = _Chooser(source, load_chip(context.chip), context)
+        source = inlined(sized, is_inlined)
+        chooser = _Chooser(source, chip, context)
         nodes = [
             node for group in _groups(source, self.max_nodes, self.leaves_loads) for node in chooser.lowered(group)
         ]
@@ -126,7 +133,7 @@ class _Chooser:
         if len(group) == 1:
             return self._lone(group[0])
         first = self._narrow_part(group)
-        if not first and (together := self._kernel(group)) and self._price(together) <= self._price(group):
+        if not first and (together := self._kernel(group)) and _price(together, self.chip) <= _price(group, self.chip):
             return together
         first = first if 0 < len(first) < len(group) else group[: len(group) // 2]
         return [*self.lowered(first), *self.lowered(tuple(node for node in group if node not in first))]
@@ -149,7 +156,7 @@ class _Chooser:
             return [node]
         if not (kernel := self._kernel([node])):
             self.context.note(f"{node!r} stays whole: the {self.chip.name} has no such kernel for its dtype")
-        elif self._price(kernel) > _LONE_OP_SLACK * self._price([node]):
+        elif _price(kernel, self.chip) > _LONE_OP_SLACK * _price([node], self.chip):
             self.context.note(f"{node!r} stays whole: as a loop nest it would be slower")
         else:
             return kernel
@@ -182,8 +189,9 @@ class _Chooser:
         is_unread = not readers and self.graph.producers[value.name].output.name == value.name
         return is_unread or value.name in self.results or any(node not in inside for node in readers)
 
-    def _price(self, nodes: Sequence[Node]) -> float:
-        try:
-            return sum(cost.latency_us for node in nodes if not is_view(node) for cost in price_node(node, self.chip))
-        except (FitError, InputError):  # the second for a dtype that the chip lacks
-            return math.inf
+
+def _price(nodes: Sequence[Node], chip: Chip) -> float:
+    try:
+        return sum(cost.latency_us for node in nodes if not is_view(node) for cost in price_node(node, chip))
+    except (FitError, InputError):  # the second for a dtype that the chip lacks
+        return math.inf

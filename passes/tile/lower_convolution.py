@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from npulab.hw_model import Convolution, ConvolutionTiling, KernelCost
-from npulab.hw_model.templates.convolution.axes import Reading, axes_of
+from npulab.hw_model.templates.convolution.axes import Axis, Reading, axes_of
 from npulab.ir import Node, Trait, Value, dims, has_trait
 from npulab.ir.dims import Known
 from npulab.ir.tile_program.ops import accumulator_dtype
@@ -32,6 +32,7 @@ class _Lowering:
         if len(rest) != work.bias or node.op not in ("Conv", "ConvTranspose", "ConvInteger") or x.dtype != w.dtype:
             raise NotTiled("the cube takes images and weights of one dtype and a bias, and nothing else")
         self.axes, self.spatial = axes_of(work), tuple(range(3, 3 + len(work.image)))
+        self.taps = self.tiling.taps or tuple(axis.most_taps for axis in self.axes)
         self.x = self._viewed(x, work.batch, work.groups, work.channels, *work.image)
         self.w = self._viewed(w, work.groups, *self._as_weights(work.filters, work.channels), *work.window)
         self.bias = rest and self._viewed(rest[0], work.groups, 1, *(1 for _ in self.axes), work.filters)
@@ -59,24 +60,30 @@ class _Lowering:
     def _tile(self, result: Value, cuts: Sequence[Cut], phases: Sequence[Known]) -> Value:
         b, slots, work, t = self.b, self.slots, self.work, self.tiling
         images, groups, filters, *along = cuts
-        readings = [
-            axis.reading(dims, phase, cut.start, cut.size) for axis, phase, cut in zip(self.axes, phases, along)
-        ]
         places = [
-            Cut(cut.start * axis.phases + phase, cut.size, reading.positions)
-            for axis, phase, cut, reading in zip(self.axes, phases, along, readings)
+            Cut(cut.start * axis.phases + phase, cut.size, axis.positions(dims, phase, cut.start, cut.size))
+            for axis, phase, cut in zip(self.axes, phases, along)
         ]
+        steps = (
+            tile_count(work.channels, t.channels_l1),
+            *(tile_count(a.most_taps, n) for a, n in zip(self.axes, self.taps)),
+        )
         bias = self.bias and slots.load("bias", self.bias, [groups, ONE, *(ONE for _ in along), filters])
 
         def l1_step(outer: Known, c: Value) -> Any:
-            channels = Cut.tile(outer, t.channels_l1, work.channels)
+            number, *parts = unravel(outer, steps)
+            channels = Cut.tile(number, t.channels_l1, work.channels)
+            readings = [
+                axis.reading(dims, phase, cut.start, place.valid, part * most, most)
+                for axis, phase, cut, place, part, most in zip(self.axes, phases, along, places, parts, self.taps)
+            ]
             patch = self._patch([images, groups, channels], readings)
-            taps = [Cut(each.first_tap, axis.most_taps, each.taps) for axis, each in zip(self.axes, readings)]
-            steps = 1, 1, 1, *(axis.tap_step for axis in self.axes)
-            weights = slots.load("w_l1", self.w, [groups, *self._as_weights(filters, channels), *taps], steps=steps)
+            taps = [Cut(each.first_tap, most, each.taps) for most, each in zip(self.taps, readings)]
+            apart = 1, 1, 1, *(axis.tap_step for axis in self.axes)
+            weights = slots.load("w_l1", self.w, [groups, *self._as_weights(filters, channels), *taps], steps=apart)
 
             def l0_step(c: Value, inner: Known, *tap: Known) -> Value:
-                # A phase that no tap reaches makes one product of no depth, which leaves the bias.
+                # Where no tap reaches the phase, one product of no depth leaves the bias or the sum so far.
                 depth = extent(work.channels, t.channels_l0, channels.start + inner * t.channels_l0)
                 depth = depth * math.prod(dims.minimum(each.taps, 1) for each in readings)
                 part = Cut(inner * t.channels_l0, t.channels_l0, depth)
@@ -91,10 +98,10 @@ class _Lowering:
 
         own = groups, images, *places, filters
         c = slots.op("c", "tile.Alloc", dtype=accumulator_dtype(work.dtype), **shape_of(own))
-        c = b.loop(tile_count(work.channels, t.channels_l1), l1_step, c, index="c1")
-        order, steps = (1, 0, len(own) - 1, *range(2, len(own) - 1)), (1, 1, 1, *(axis.phases for axis in self.axes))
+        c = b.loop(math.prod(steps), l1_step, c, index="c1")
+        order, apart = (1, 0, len(own) - 1, *range(2, len(own) - 1)), (1, 1, 1, *(axis.phases for axis in self.axes))
         c = slots.drained(c, own, result.dtype)
-        return slots.store(result, c, [images, groups, filters, *places], perm=order, steps=steps)
+        return slots.store(result, c, [images, groups, filters, *places], perm=order, steps=apart)
 
     def _loops(self, counts: Sequence[Known], body: Any, c: Value, *indices: Known) -> Any:
         if len(indices) == len(counts):
@@ -105,7 +112,7 @@ class _Lowering:
     def _patch(self, outer: Sequence[Cut], readings: Sequence[Reading]) -> Value:
         """The part of the images that a tile's windows cover, with zeros where they reach into the padding."""
         b, extents = self.b, self.tiling.positions
-        sizes = [axis.patch(positions, axis.most_taps) for axis, positions in zip(self.axes, extents)]
+        sizes = list(map(Axis.patch, self.axes, extents, self.taps))
         patch = self.slots.op(
             "x_l1", "tile.Fill", b.constant(0, self.x.dtype), **shape_of([*outer, *map(Cut.whole, sizes)])
         )

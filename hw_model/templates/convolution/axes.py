@@ -19,7 +19,6 @@ from npulab.hw_model.templates.work import ceil_div
 class Reading(NamedTuple):
     """Position p of the tile takes, for its tap j, element `p * stride + j * dilation` of the patch."""
 
-    positions: Any  # how many of the tile's are in the result
     taps: Any
     first_tap: Any  # where in the window
     start: Any  # of the patch in the image; before and after that lies padding
@@ -48,19 +47,26 @@ class Axis:
     def patch(self, positions: Any, taps: Any) -> Any:
         return (positions - 1) * self.stride + (taps - 1) * self.dilation + 1
 
-    def reading(self, xp: Any, phase: Any, first: Any, extent: int) -> Reading:
-        """For the tile of `extent` positions from `first` on."""
-        positions = xp.minimum((self.result - phase + self.phases - 1) // self.phases - first, extent)
-        taps, first_tap, start = self.window, 0, first * self.stride - self.pad
+    def positions(self, xp: Any, phase: Any, first: Any, extent: int) -> Any:
+        """How many of a tile's `extent` positions from `first` on are in the result."""
+        return xp.minimum((self.result - phase + self.phases - 1) // self.phases - first, extent)
+
+    def reading(self, xp: Any, phase: Any, first: Any, positions: Any, skipped: Any, most: int) -> Reading:
+        """For at most so many of the phase's taps, behind those that are skipped."""
+        taps = xp.minimum(self.window - skipped, most)
+        first_tap, start = skipped, first * self.stride - self.pad + skipped * self.dilation
         if self.transposed:
             # Tap k reaches the phase where k * dilation = phase + pad, modulo the stride.
             common, place = self.phases // self.tap_step, phase + self.pad
-            first_tap = place // common * pow(self.dilation, -1, self.tap_step) % self.tap_step
-            taps = (self.window - first_tap + self.tap_step - 1) // self.tap_step * xp.maximum(1 - place % common, 0)
+            first_tap = (
+                place // common * pow(self.dilation, -1, self.tap_step) % self.tap_step + skipped * self.tap_step
+            )
+            taps = xp.minimum((self.window - first_tap + self.tap_step - 1) // self.tap_step, most)
+            taps = taps * xp.maximum(1 - place % common, 0)
             start = first + (place // common - first_tap * self.dilation) // self.tap_step - (taps - 1) * self.dilation
         low = xp.maximum(start, 0)
         loaded = xp.maximum(xp.minimum(start + self.patch(positions, taps), self.image) - low, 0)
-        return Reading(positions, taps, first_tap, start, low, loaded * xp.minimum(taps, 1))
+        return Reading(taps, first_tap, start, low, loaded * xp.minimum(taps, 1))
 
 
 def axes_of(work: Convolution) -> list[Axis]:
@@ -74,8 +80,9 @@ def axes_of(work: Convolution) -> list[Axis]:
 
 
 @lru_cache(maxsize=4096)
-def swept(axis: Axis, extent: int) -> tuple[int, int]:
-    """Over all tiles and phases: the pixels that are loaded, and those that the taps take."""
-    firsts = np.arange(0, ceil_div(axis.result, axis.phases), extent)
-    found = axis.reading(np, np.arange(axis.phases)[:, None], firsts, extent)
-    return int(np.broadcast_to(found.loaded, found.positions.shape).sum()), int((found.positions * found.taps).sum())
+def swept(axis: Axis, extent: int, taps: int) -> tuple[int, int]:
+    """Over all tiles, phases and parts of the window: the pixels that are loaded, and those that the taps take."""
+    starts = range(0, ceil_div(axis.result, axis.phases), extent), range(0, axis.most_taps, taps)
+    phase, first, skipped = np.meshgrid(range(axis.phases), *starts)
+    found = axis.reading(np, phase, first, positions := axis.positions(np, phase, first, extent), skipped, taps)
+    return int(found.loaded.sum()), int((positions * found.taps).sum())

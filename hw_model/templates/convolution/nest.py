@@ -1,6 +1,6 @@
 """The convolution loop nest: candidate tilings, their slots and their bytes. Nothing here is fitted.
 
-A tile's positions along spatial axis i are the column named `str(i)`.
+A tile's positions along spatial axis i are the column named `str(i)`, and its taps in L1 the column f"taps{i}".
 """
 
 from __future__ import annotations
@@ -17,13 +17,23 @@ from npulab.hw_model.templates.convolution.axes import axes_of, swept
 from npulab.hw_model.templates.convolution.work import Convolution, ConvolutionTiling
 from npulab.hw_model.templates.kernel_cost import Columns
 from npulab.hw_model.templates.template import Slots, Template, aligned_slots, crossed, select, table
-from npulab.hw_model.templates.work import CUBE_ROWS, accumulator_bytes, block_elements, ceil_div, round_up, width
+from npulab.hw_model.templates.work import (
+    BLOCK_BYTES,
+    CUBE_ROWS,
+    accumulator_bytes,
+    block_elements,
+    ceil_div,
+    round_up,
+    width,
+)
 from npulab.support.errors import InputError
 
 # The most rows and columns of a tile. The ladders are the same on every chip.
 _ROWS = (16, 32, 64, 128, 192, 256, 512, 1024)
 _FILTERS = (16, 32, 64, 128, 256)
 _L0_BLOCKS = (1, 2, 4, 8)
+# A window that spans more pixels may be taken into L1 in parts, of at most so many taps.
+_SMALL_WINDOW, _TAPS = 128, (1, 16, 64)
 # L0 steps in one step of L1, double buffering, and double buffering in L0C.
 _PIPELINES = ((1, 0, 0), (1, 1, 0), (1, 1, 1), (4, 1, 0), (4, 1, 1))
 
@@ -42,7 +52,8 @@ class ConvolutionNest(Template[Convolution, ConvolutionTiling]):
             for steps, *doubling in _PIPELINES
         )
         t = crossed(
-            table(f"images {axes}", _row_tiles((work.batch, *work.positions))),
+            table(f"images {axes}", _boxes((work.batch, *work.positions), _ROWS)),
+            table(" ".join(f"taps{at}" for at in range(len(work.image))), _window_parts(work, chip)),
             table("groups filters", ((groups, min(filters, work.filters)) for filters in _FILTERS)),
             table("channels_l1 channels_l0 double_buffer double_l0c", depths),
         )
@@ -58,12 +69,19 @@ class ConvolutionNest(Template[Convolution, ConvolutionTiling]):
             raise InputError(f"the images, positions, groups, filters and channels {tile} must lie within {whole}")
         if tiling.channels_l1 % tiling.channels_l0:
             raise InputError(f"the tiling's channels_l1 must be a multiple of {tiling.channels_l0}")
-        given = asdict(tiling) | {"positions": None} | {str(i): extent for i, extent in enumerate(tiling.positions)}
+        taps = tiling.taps or _window(work)
+        if len(taps) != len(window := _window(work)) or any(own > size for own, size in zip(taps, window)):
+            raise InputError(f"the tiling's taps must lie within {window}")
+        given = asdict(tiling) | {"positions": None, "taps": None}
+        given |= {str(i): extent for i, extent in enumerate(tiling.positions)}
+        given |= {f"taps{i}": extent for i, extent in enumerate(taps)}
         return {name: np.array([item], float) for name, item in given.items() if item is not None}
 
     def tiling_of(self, row: Columns) -> ConvolutionTiling:
         counts = {name: int(row[name]) for name in ("images", "groups", "filters", "channels_l1", "channels_l0")}
+        taps = tuple(int(extent) for name, extent in row.items() if name.startswith("taps"))
         return ConvolutionTiling(
+            taps=taps if row["window_parts"] > 1 else None,
             positions=tuple(int(extent) for name, extent in row.items() if name.isdigit()),
             cores=int(row["cores"]),
             double_buffer=bool(row["double_buffer"]),
@@ -83,13 +101,15 @@ class ConvolutionNest(Template[Convolution, ConvolutionTiling]):
         filter_tiles = np.ceil(work.filters / t["filters"])
         tiles = row_tiles * filter_tiles * np.ceil(work.groups / t["groups"]) * work.phases
         cores = np.minimum(tiles, t.get("cores", chip.cube_cores))
+        parts = math.prod(np.ceil(size / t[f"taps{at}"]) for at, size in enumerate(_window(work)))
         return {
+            "window_parts": parts,
             "row_tiles": row_tiles,
             "filter_tiles": filter_tiles,
             "tiles": tiles,
             "cores": cores,
             "waves": np.ceil(tiles / cores),
-            "l1_steps": np.ceil(work.channels / t["channels_l1"]),
+            "l1_steps": np.ceil(work.channels / t["channels_l1"]) * parts,
             "l0_steps": np.ceil(work.channels / t["channels_l0"]) * work.taps,
         }
 
@@ -102,7 +122,12 @@ class ConvolutionNest(Template[Convolution, ConvolutionTiling]):
         l0_copies = 1 + t["double_buffer"] * (t["waves"] * t["l0_steps"] > 1)
         wanted = [
             ("x_l1", "l1", t["images"] * math.prod(patch(work, t)) * channels * size, l1_copies),
-            ("w_l1", "l1", math.prod(axis.most_taps for axis in axes_of(work)) * channels * columns * size, l1_copies),
+            (
+                "w_l1",
+                "l1",
+                math.prod(t[f"taps{at}"] for at in range(len(work.image))) * channels * columns * size,
+                l1_copies,
+            ),
             ("x_l0", "l0a", rows * depth * size, l0_copies),
             ("w_l0", "l0b", columns * depth * size, l0_copies),
             ("c", "l0c", rows * columns * accumulator_bytes(work.dtype), 1 + t["double_l0c"] * (t["waves"] > 1)),
@@ -120,7 +145,7 @@ class ConvolutionNest(Template[Convolution, ConvolutionTiling]):
         accumulated = work.written_elements * accumulator_bytes(work.dtype)
         return {
             "gm->l1": pixel * work.phases * loaded_pixels(work, t) + weights + bias,
-            "l1->l0a": pixel * math.prod(swept(axis, int(t[str(at)]))[1] for at, axis in enumerate(axes_of(work))),
+            "l1->l0a": pixel * _swept(work, t)[1],
             "l1->l0b": weights,
         } | work.epilogue.way_out(chip, accumulated, work.written_bytes)
 
@@ -134,24 +159,38 @@ def cube_tile(work: Convolution, t: Columns) -> tuple[Any, Any, Any]:
 
 def patch(work: Convolution, t: Columns) -> list[Any]:
     """The extent of the image that a whole tile's windows cover, along each spatial axis."""
-    return [axis.patch(t[str(at)], axis.most_taps) for at, axis in enumerate(axes_of(work))]
+    return [axis.patch(t[str(at)], t[f"taps{at}"]) for at, axis in enumerate(axes_of(work))]
 
 
 def loaded_pixels(work: Convolution, t: Columns) -> Any:
     """The sum of the patches of one image, without their padding, in the average phase."""
-    pixels = 1 / work.phases
+    return _swept(work, t)[0] / work.phases
+
+
+def _swept(work: Convolution, t: Columns) -> Any:
+    sums = np.ones((*np.shape(t["images"]), 2))
     for at, axis in enumerate(axes_of(work)):
-        extents, places = np.unique(t[str(at)], return_inverse=True)
-        pixels = (
-            pixels * np.array([swept(axis, int(extent))[0] for extent in extents])[places.reshape(np.shape(t[str(at)]))]
-        )
-    return pixels
+        base = axis.most_taps + 1  # a pair of an extent and of taps as one number, which is quick to sort
+        pairs, places = np.unique(t[str(at)] * base + t[f"taps{at}"], return_inverse=True)
+        sums *= np.array([swept(axis, *divmod(int(pair), base)) for pair in pairs])[places].reshape(sums.shape)
+    return sums.T
 
 
-def _row_tiles(sizes: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+def _window(work: Convolution) -> tuple[int, ...]:
+    """The taps of the phase that has most."""
+    return tuple(axis.most_taps for axis in axes_of(work))
+
+
+def _window_parts(work: Convolution, chip: Chip) -> list[tuple[int, ...]]:
+    span = math.prod(axis.patch(1, axis.most_taps) for axis in axes_of(work))
+    is_small = span <= _SMALL_WINDOW and 4 * span * CUBE_ROWS * BLOCK_BYTES <= chip.l1_bytes
+    return [_window(work), *(() if is_small else _boxes(_window(work), _TAPS))]
+
+
+def _boxes(sizes: tuple[int, ...], volumes: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
     """One axis is cut into equal parts; those inside it are whole and those outside are 1."""
-    for rows in _ROWS:
-        tile, room = [], rows
+    for volume in volumes:
+        tile, room = [], volume
         for size in sizes[::-1]:
             tile.append(ceil_div(size, ceil_div(size, room)))
             room = max(room // size, 1)

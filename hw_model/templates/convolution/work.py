@@ -78,9 +78,9 @@ class ConvolutionTiling:
 
     for each tile of the result, and each phase of a transposed convolution; tile i runs on core i % cores:
         gm->l1: the bias of the tile's filters
-        for each step of `channels_l1`:
+        for each step of `channels_l1`, and each part of `taps` of the window:
             gm->l1: the patch of the images that the tile's windows cover, and the weights
-            for each tap of the window, and each step of `channels_l0`:
+            for each step of `channels_l0`, and each of those taps:
                 l1->l0a: what that tap sees at each position; l1->l0b; multiply into L0C
         l0c->gm, or l0c->ub and ub->gm on a chip without that path
 
@@ -97,15 +97,18 @@ class ConvolutionTiling:
     cores: int | None = None  # as many as there are tiles, up to all
     double_buffer: bool = True  # in L1, L0A and L0B
     double_l0c: bool = False
+    taps: tuple[int, ...] | None = None  # along each spatial axis, where L1 does not hold the whole window
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "positions", tuple(self.positions))
         counts = "images", "positions", "groups", "filters", "channels_l1", "channels_l0"
         require_counts(self, *counts, *(() if self.cores is None else ("cores",)))
+        require_counts(self, *(() if self.taps is None else ("taps",)))
         require_flags(self, "double_buffer", "double_l0c")
 
     def __str__(self) -> str:
         rows = "x".join(map(str, (self.images, *self.positions)))
         columns = f"{self.groups}x" * (self.groups > 1) + str(self.filters)
         doubled = " db" * self.double_buffer + " db-c" * self.double_l0c
-        return f"{rows} by {columns} c={self.channels_l0} L1 c={self.channels_l1}{doubled}"
+        taps = f" taps={'x'.join(map(str, self.taps))}" if self.taps else ""
+        return f"{rows} by {columns} c={self.channels_l0} L1 c={self.channels_l1}{taps}{doubled}"
