@@ -9,7 +9,7 @@ import numpy as np
 
 from npulab.ir.build.builder import Emitter
 from npulab.ir.contrib.defining import picked
-from npulab.ir.contrib.heads import merge_heads, split_heads
+from npulab.ir.contrib.heads import merge_heads, scores_of, split_heads
 from npulab.ir.contrib.parts import cast, counting, fixed_size, listed, plus, size
 from npulab.ir.core import dtypes
 from npulab.ir.core.definition import Ints, Trait
@@ -46,7 +46,8 @@ def attention(
 ) -> list[Value]:
     """Gives the attended values, the present keys and values, and the scores. A query that sees no key gives zeros.
 
-    No query sees the keys for which a mask has no column. `broadcasts_mask` is ours, for the older rule of opset 23.
+    As in a fused kernel, the scores are in float32 at least. No query sees the keys for which a mask has no column.
+    `broadcasts_mask` is ours, for the older rule of opset 23.
     """
     dtype = common_dtype(query, key, among=dtypes.REALS)
     require(bool(past_key) == bool(past_value), "past_key and past_value go together")
@@ -64,11 +65,9 @@ def attention(
     if past_key:
         key, value = b.op("Concat", past_key, key, axis=2), b.op("Concat", past_value, value, axis=2)
 
-    # Each side takes a root of the scale, so that 16 bits hold their product.
-    root = _root_of_scale(b, query, scale)
-    scaled_query = b.op("Mul", query, b.op("Neg", root) if (scale or 0) < 0 else root)
-    scaled_key = b.op("Transpose", _for_each_head(b, b.op("Mul", key, root), query), perm=(0, 1, 3, 2))
-    scores = capped = b.op("MatMul", scaled_query, scaled_key)
+    scores = capped = scores_of(b, query, _for_each_head(b, key, query), scale or 0)
+    if scale == 0:  # which for onnxruntime's own ops stands for the usual scale
+        scores = capped = b.op("Mul", scores, 0.0)
     if softcap > 0:
         capped = b.op("Mul", b.op("Tanh", b.op("Div", scores, softcap)), softcap)
 
@@ -76,22 +75,19 @@ def attention(
     sizes = size(b, scores, 2), size(b, scores, 3)
     require(not attn_mask or (attn_mask.rank or 0) <= 4, "a mask has at most 4 axes")
     is_padded = not broadcasts_mask and (attn_mask and fixed_size(attn_mask, -1)) != (fixed_size(scores, 3) or -1)
-    bias = mask_bias(b, dtype, *sizes, attn_mask, past_key, nonpad_kv_seqlen, reach, is_padded)
+    bias = mask_bias(b, scores.dtype, *sizes, attn_mask, past_key, nonpad_kv_seqlen, reach, is_padded)
     biased = plus(b, capped, bias)
-    weights = cast(b, b.op("Softmax", cast(b, biased, precision)), dtype)
+    weights = cast(b, b.op("Softmax", cast(b, biased, _softmax_dtype(precision, dtype))), dtype)
     if bias and (attn_mask or nonpad_kv_seqlen or left_window_size != UNBOUNDED):  # else each query sees the first key
         weights = b.op("Where", b.op("Equal", b.op("ReduceMax", bias, [-1]), -math.inf), 0.0, weights)
     y = b.op("MatMul", weights, _for_each_head(b, cast(b, value, dtype), query))
     shown = (scores, capped, biased, weights)[qk_matmul_output_mode]
-    return picked(results, merge_heads(b, y) if ranks == {3} else y, key, value, shown)
+    return picked(results, merge_heads(b, y) if ranks == {3} else y, key, value, cast(b, shown, dtype))
 
 
-def _root_of_scale(b: Emitter, query: Value, scale: float | None) -> Value:
-    if scale is not None:
-        return b.constant(math.sqrt(abs(scale)), query.dtype)
-    if features := fixed_size(query, 3):
-        return b.constant(features**-0.25, query.dtype)
-    return cast(b, b.op("Pow", cast(b, size(b, query, 3), dtypes.FLOAT64), -0.25), query.dtype)
+def _softmax_dtype(asked: DType, operands: DType) -> DType:
+    """16-bit operands have their scores in float32 anyway."""
+    return dtypes.FLOAT32 if max(asked.itemsize, operands.itemsize) == 2 else asked
 
 
 def _for_each_head(b: Emitter, shared: Value, query: Value) -> Value:

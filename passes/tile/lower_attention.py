@@ -20,7 +20,7 @@ from npulab.passes.tile.plain_attention import is_tileable, split_off_extras
 
 
 # Keys that no query of a tile sees are not read, so a NaN among them does not spread as it does in the op's body.
-@lowers(Attention, takes=is_tileable, prepare=split_off_extras, changes_special_values=True)
+@lowers(Attention, takes=is_tileable, prepare=split_off_extras, changes_special_values=lambda node: True)
 def lower_attention(b: TileBuilder, node: Node, cost: KernelCost) -> list[Value]:
     return [_Lowering(b, node, cost).output()]
 

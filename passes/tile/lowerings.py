@@ -20,7 +20,7 @@ class Lowering:
     build: Build
     takes: Callable[[Node], bool]
     prepare: Rule | None
-    changes_special_values: bool
+    changes_special_values: Callable[[Node], bool]
 
 
 LOWERINGS: dict[type, Lowering] = {}
@@ -31,7 +31,7 @@ def lowers(
     *,
     takes: Callable[[Node], bool] = lambda node: True,
     prepare: Rule | None = None,
-    changes_special_values: bool = False,
+    changes_special_values: Callable[[Node], bool] = lambda node: False,
 ) -> Callable[[Build], Build]:
     """Register `build(b, node, cost)` for a template's class of work. It gives the outputs, or raises NotTiled.
 

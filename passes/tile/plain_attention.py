@@ -7,6 +7,7 @@ from npulab.ir.contrib.heads import split_heads
 from npulab.ir.contrib.parts import cast
 from npulab.ir.core import dtypes
 from npulab.ir.core.definition import RESULTS
+from npulab.ir.core.graph import DECOMPOSITION
 from npulab.ir.functions.attention import UNBOUNDED, mask_bias
 from npulab.ir.tile_program.ops import accumulator_dtype
 from npulab.passes.rewrite import Replacement, Rewriter
@@ -15,7 +16,7 @@ _WINDOWS = ("left_window_size", "right_window_size")
 
 
 def is_tileable(node: Node) -> bool:
-    """Its scores are not asked for, its softmax is no wider than the cube's sums, and nothing is broadcast to fit."""
+    """Its scores are not asked for, its softmax is as wide as the cube's sums, and nothing is broadcast to fit."""
     if not has_trait(node, Trait.ATTENTION) or node.attrs[RESULTS][0] != 0 or 3 in node.attrs[RESULTS]:
         return False
     query, key, value, mask = (*node.inputs, None)[:4]
@@ -25,14 +26,15 @@ def is_tileable(node: Node) -> bool:
     precision = dtypes.BY_CODE.get(node.attrs["softmax_precision"], query.dtype)
     first, second, third, result = (each.type.static_shape for each in (query, key, value, node.output))
     is_regular = first[0] == second[0] == third[0] and second[:-1] == third[:-1] and first[:-1] == result[:-1]
-    return is_regular and precision.itemsize <= accumulator_dtype(query.dtype).itemsize
+    return is_regular and query.dtype.itemsize <= precision.itemsize <= accumulator_dtype(query.dtype).itemsize
 
 
 def split_off_extras(node: Node, rw: Rewriter) -> Replacement:
     """The present keys and values get copies of their own. Windows, lengths and a short mask become one mask."""
     query, key, value, mask, past_key, past_value, lengths = (*node.inputs, *[None] * 4)[:7]
     assert query and key and value
-    attrs = {**node.attrs, RESULTS: (0,)}
+    attrs = {name: item for name, item in node.attrs.items() if name != DECOMPOSITION} | {RESULTS: (0,)}
+    wide = accumulator_dtype(query.dtype)
     if past_key and not past_key.type.size:
         past_key = past_value = None
     presents = [_present(rw, node, *((past_key, key), (past_value, value))[at - 1]) for at in node.attrs[RESULTS][1:]]
@@ -43,10 +45,10 @@ def split_off_extras(node: Node, rw: Rewriter) -> Replacement:
         right = 0 if attrs["is_causal"] else attrs["right_window_size"]
         sizes = rw.constant([queries], dtypes.INT64), rw.constant([keys], dtypes.INT64)
         reach, is_padded = (attrs["left_window_size"], right), bool(is_short)
-        mask = mask_bias(rw, query.dtype, *sizes, mask, past_key, lengths, reach, is_padded)
+        mask = mask_bias(rw, wide, *sizes, mask, past_key, lengths, reach, is_padded)
         attrs |= dict.fromkeys(_WINDOWS, UNBOUNDED) | {"is_causal": int(attrs["is_causal"] and not lengths)}
-    elif mask and mask.dtype != dtypes.BOOL:
-        mask = cast(rw, mask, query.dtype)
+    elif mask and mask.dtype not in (dtypes.BOOL, query.dtype):
+        mask = cast(rw, mask, wide)
     value, past_value = (each and cast(rw, each, query.dtype) for each in (value, past_value))
     operands = [query, key, value, mask, past_key, past_value]
     if not presents and list(filter(None, operands)) == list(node.operands):

@@ -40,7 +40,7 @@ class TileKernels(Pass):
             lowering = LOWERINGS.get(type(costs[node.name].work)) if node.name in costs else None
             if lowering and node.op != tile.KERNEL and lowering.takes(node):
                 try:
-                    if lowering.changes_special_values and context.special_values:
+                    if context.special_values and lowering.changes_special_values(node):
                         raise NotTiled("its tiles would treat NaN and infinity in another way")
                     node = tiled(node, costs[node.name], chip)
                 except (NotTiled, LimitError) as error:

@@ -153,6 +153,7 @@ def lowered_by_every_pass(graph, feeds=None, chip=CHIP, opset=None, check=False)
     [
         ((*heads(3, 3), None, *PAST), {"is_causal": 1, "outputs": 3}, {}),
         ((*heads(3, 21), (3, 19), None, None, ["int64", (2,)]), {"is_causal": 1}, {"x6": np.array([2, 17])}),
+        ((*heads(3, 21), (3, 1)), {}, {}),
         (heads(19, 19), {"left_window_size": 3, "is_causal": 1}, {}),
     ],
 )
@@ -171,6 +172,14 @@ def test_caches_and_windows(operands, attrs, feeds):
 )
 def test_attention_that_no_one_kernel_holds_is_lowered_through_its_body(graph, chip):
     assert sum(kernel.kind == "matmul" for kernel in lowered_by_every_pass(graph, chip=chip)[2].kernels) == 2
+
+
+def test_scores_that_float16_cannot_hold_are_fine_before_and_after():
+    graph = one_op("Attention", *heads(5, 21), dtype="float16")
+    feeds = {name: array * (1 if name == "x2" else 1000) for name, array in feeds_for(graph).items()}
+    wide = one_op("Attention", *heads(5, 21)), {name: array.astype(np.float32) for name, array in feeds.items()}
+    for each in graph, TileKernels().run(graph, Context(CHIP)):
+        assert_agrees(wide[0], npulab.run(each, feeds).values(), wide[1])
 
 
 def test_the_checker_sees_a_causal_mask_that_is_off_by_one():
