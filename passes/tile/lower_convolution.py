@@ -18,7 +18,11 @@ from npulab.passes.tile.nest import ONE, Cut, NotTiled, Slots, extent, offset_of
 
 
 # The phases of a transposed one multiply no zeros, of which an infinite weight would make NaN.
-@lowers(Convolution, takes=partial(has_trait, traits=Trait.CONVOLUTION), changes_special_values=lambda node: node.op == "ConvTranspose")
+@lowers(
+    Convolution,
+    takes=partial(has_trait, traits=Trait.CONVOLUTION),
+    changes_special_values=lambda node: node.op == "ConvTranspose",
+)
 def lower_convolution(b: TileBuilder, node: Node, cost: KernelCost) -> list[Value]:
     return [_Lowering(b, node, cost).output()]
 
