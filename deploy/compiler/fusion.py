@@ -96,7 +96,8 @@ def _runs(graph: Graph, free: Set[Node]) -> list[list[Node]]:
     for node in graph.nodes:
         feeders = list(dict.fromkeys(homes[value.name] for value in node.operands if value.name in homes))
         if node in free and (run := _run_of(node)):
-            for feeder in (each for each in feeders if each.is_open):
+            # Integers are what is stored, so a dequantizer belongs to its reader.
+            for feeder in (each for each in feeders if each.is_open and node.op != "DequantizeLinear"):
                 # A small result that others need too, such as a mask, is made once and not in each reader.
                 is_shared = feeder.size < run.size and _results([*feeder.nodes, node], graph, but=node)
                 run = (None if is_shared else feeder.joined(run)) or run
@@ -138,7 +139,14 @@ def _finished_by(run: Sequence[Node], products: dict[str, list[Node]], graph: Gr
         reads_little = all(v is value or node.op == "Add" or _is_smaller(v, value) for v, node in reads)
         last = next(node for node in reversed(products[value.name]) if not is_view(node))
         takes_more = not has_trait(last, Trait.ATTENTION | Trait.MOVEMENT)
-        if is_its_own and reads_little and takes_more and [_size(each) for each in results] == [_size(value)]:
+        follows = all(value in node.operands or any(v.name in made for v in node.operands) for node in run)
+        if (
+            is_its_own
+            and follows
+            and reads_little
+            and takes_more
+            and [_size(each) for each in results] == [_size(value)]
+        ):
             return value.name
     return None
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from npulab.ir import Graph, Node
+from npulab.hw_model.fused_nodes.loading import runs_on_cube, widens
+from npulab.ir import Graph, Node, Value
+from npulab.ir.core.dtypes import REALS
 from npulab.ir.core.marks import GUESSED
 from npulab.passes.allowance import Allowance
 from npulab.passes.base import Context
@@ -18,6 +20,7 @@ from npulab.passes.graph.fold_affine import FoldAffine
 from npulab.passes.graph.fold_pad import FoldPad
 from npulab.passes.graph.gelu import Gelu
 from npulab.passes.graph.identities import Identities
+from npulab.passes.graph.matching import VIEWS, with_attrs
 from npulab.passes.graph.norms import Norms
 from npulab.passes.graph.reshapes import Reshapes
 from npulab.passes.graph.softmax import Softmax
@@ -37,6 +40,39 @@ class _UnitTransposes(TensorRewrite):
         return rw.add("Reshape", [x, list(node.output.type.static_shape)]) if moved == sorted(moved) else None
 
 
+class _IdleWidenings(TensorRewrite):
+    """A tensor that is widened, moved about and narrowed again can be moved about as it is."""
+
+    def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
+        moves, last = [], node
+        while node.op == "Cast" and (move := rw.producer(last.operands[0], "Transpose", *VIEWS, sole_use=True)):
+            moves.append(last := move)
+        first = rw.producer(last.operands[0], "Cast") if moves else None
+        if (
+            not first
+            or not widens(first)
+            or (x := first.operands[0]).dtype != node.output.dtype
+            or not {x.dtype, first.output.dtype} <= REALS
+        ):
+            return None
+        for move in reversed(moves):
+            x = with_attrs(rw, move, [x, *move.inputs[1:]]).output
+        return x
+
+
+class _OwnDequantizers(TensorRewrite):
+    """Each matmul or convolution gets a dequantizer of its own, with which it then makes one integer kernel."""
+
+    def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
+        def own(value: Value | None) -> Value | None:
+            maker = rw.producer(value, "DequantizeLinear")
+            is_shared = maker and rw.uses(maker.output) > node.inputs.count(value)
+            return with_attrs(rw, maker, maker.inputs).output if maker and is_shared else value
+
+        inputs = tuple(map(own, node.inputs)) if runs_on_cube(node) else node.inputs
+        return None if inputs == node.inputs else with_attrs(rw, node, inputs)
+
+
 def taken_branches(graph: Graph) -> Graph:
     return _rewritten(graph, [ConstantBranches()]) if any(node.op == "If" for node in graph.nodes) else graph
 
@@ -45,12 +81,13 @@ def recovered(graph: Graph, attention: bool) -> Graph:
     """The graph without idle nodes, and with the ops that exporters take apart put together again."""
     graph = _rewritten(graph, [Identities(), Casts(), Broadcasts(), CommonSubexpressions()], repeat=False)
     graph = _rewritten(graph, [Norms(), Gelu(), Softmax()], repeat=False)
-    return _rewritten(graph, [Attention()], repeat=False) if attention else graph
+    return _rewritten(graph, [Attention(narrows_scores=True)], repeat=False) if attention else graph
 
 
 def shortened(graph: Graph) -> Graph:
     """The graph with chains of moves joined, and with pads, scales and shifts inside the layers beside them."""
-    return _rewritten(graph, [Transposes(), _UnitTransposes(), Reshapes(), Identities(), FoldPad(), FoldAffine()])
+    chains = Transposes(), _UnitTransposes(), Reshapes(), Casts(), _IdleWidenings(), Identities()
+    return _rewritten(graph, [*chains, FoldPad(), FoldAffine(), _OwnDequantizers()])
 
 
 def _rewritten(graph: Graph, rules: Sequence[TensorRewrite], repeat: bool = True) -> Graph:

@@ -80,4 +80,4 @@ def _formulas(count: Counter[str], nodes: Sequence[Node]) -> list[str]:
     if count["Concat"] and count["Slice"] + count["Split"] and count["Neg"] + count["Sub"] and count["Mul"] > 1:
         found.append("RotaryEmbedding")
     makes_bytes = any(node.output.dtype in INTEGERS and BITS[node.output.dtype] <= 8 for node in nodes)
-    return found + ["Quantize"] * bool(count["Quantize"] or (count["Round"] and makes_bytes))
+    return found + ["Quantize"] * bool(count["Round"] and makes_bytes)

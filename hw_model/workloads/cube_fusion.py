@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ from npulab.hw_model.templates.matmul.epilogue import RESCALE, Epilogue
 from npulab.hw_model.templates.matmul.work import Matmul
 from npulab.hw_model.templates.vector.work import VectorKernel
 from npulab.hw_model.workloads.body import Body
-from npulab.hw_model.workloads.launch import Launch
+from npulab.hw_model.workloads.launch import Launch, logical
 from npulab.ir import Node, Value
 from npulab.ir.core.dtypes import BFLOAT16, BITS, FLOAT16, INTEGERS, REALS
 
@@ -114,7 +115,7 @@ def _with_epilogue(body: Body, node: Node, launch: Launch) -> tuple[Launch, Valu
     chain = [node]
     for step, launches in body.launches.items():
         is_elementwise = [each.kind for each in launches] == ["elementwise"]
-        if is_elementwise and step.outputs[0].type.size == node.output.type.size:
+        if is_elementwise and math.prod(logical(step.outputs[0])) == math.prod(logical(node.output)):
             chain += [step] * any(body.maker(value) in chain for value in step.operands)
     while len(body.escaping(chain)) > 1:
         chain.pop()

@@ -137,10 +137,11 @@ def _variadic(name: str, carry: Carry | None = None) -> None:
 
 for _name in (
     *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Sin", "Sinh", "Tan", "Tanh", "Erf"),
-    *("Exp", "Expm1", "Log", "Log1p", "Reciprocal", "Sigmoid", "Softplus", "Softsign", "HardSwish", "Mish"),
+    *("Exp", "Expm1", "Log", "Log1p", "Sigmoid", "Softplus", "Softsign", "HardSwish", "Mish"),
 ):
     _unary(_name)
 define("Erfc", Trait.ELEMENTWISE, standard=False)(OPS["Erf"].infer)
+_unary("Reciprocal", carry=_concrete(lambda x: 1 / x if x else None))
 _unary("Sqrt", carry=_concrete(lambda x: math.sqrt(x) if x >= 0 else None))
 _unary("Floor", traits=JUMPS, carry=_concrete(lambda x: math.copysign(math.floor(x), x)))
 _unary("Ceil", traits=JUMPS, carry=_concrete(lambda x: math.copysign(math.ceil(x), x)))

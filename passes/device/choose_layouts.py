@@ -10,7 +10,7 @@ from typing import TypeAlias
 from npulab import hw_model
 from npulab.ir import DType, Emitter, Graph, Node, Trait, Value, has_trait
 from npulab.ir.core import dtypes
-from npulab.ir.core.layout import PER_CHANNEL, default_c0, stored_as, uses_layouts
+from npulab.ir.core.layout import PER_CHANNEL, QUANTIZERS, default_c0, stored_as, uses_layouts
 from npulab.ir.core.marks import NO_TASK
 from npulab.passes.base import Context, Pass
 from npulab.passes.device.cancel_trans_data import converted
@@ -120,7 +120,7 @@ def _chains(graph: Graph, c0: Callable[[DType], int], *, matmuls: bool) -> list[
     formats: dict[str, str] = {}
     for node in filter(_is_free_to_change, graph.nodes):
         inherited = next((formats[value.name] for value in node.operands if value.name in formats), None)
-        choice = _start(node, matmuls) or (inherited and _follow(node, inherited, c0))
+        choice = _start(node, graph, matmuls) or (inherited and _follow(node, inherited, c0))
         if not choice or not choice.output:
             continue
         chain: _Choices = {}
@@ -142,7 +142,10 @@ def _merged(a: _Choices, b: _Choices, chains: dict[str, _Choices]) -> _Choices:
     return large
 
 
-def _start(node: Node, matmuls: bool) -> _Choice | None:
+def _start(node: Node, graph: Graph, matmuls: bool) -> _Choice | None:
+    if node.op in QUANTIZERS:  # those before a convolution are part of it, so nothing may come between
+        readers = (each for each in graph.consumers[node.output.name] if each.inputs[0] is node.output)
+        return next(filter(None, (_start(each, graph, matmuls=False) for each in readers)), None)
     if node.op in ("Conv", "ConvTranspose") and node.output.rank == 4 and _is_channels_first(node):
         return _Choice({0: "NC1HWC0"}, "NC1HWC0")
     if matmuls and node.op in ("MatMul", "Gemm") and all((value.rank or 0) >= 2 for value in node.operands[:2]):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from npulab.ir import Dim, Graph, Node, Value, dims
+from npulab.ir import Dim, DType, Graph, Node, Value, dims
 from npulab.ir.contrib.heads import TOKENS_AND_HEADS
 from npulab.ir.core import dtypes
 from npulab.passes.base import Context
@@ -34,6 +34,8 @@ class Attention(TensorRewrite):
     name = "attention"
     repeats = False
     changes_special_values = True  # a query that sees no key gives zeros, where the pieces give NaN
+    # Also fuse where only the scores are float32, as in JAX. The op rounds them, though a fused kernel need not.
+    narrows_scores: bool = False
 
     def run(self, graph: Graph, context: Context) -> Graph:
         fused = super().run(graph, context)
@@ -49,7 +51,7 @@ class Attention(TensorRewrite):
             return None
         widening = rw.producer(softmax.operands[0], "Cast", sole_use=True)
         scores = scores_of((widening or softmax).operands[0], rw)
-        if not scores or scores.product.output.dtype != node.output.dtype:
+        if not scores or (scores.product.output.dtype != node.output.dtype and not self.narrows_scores):
             return None
         operands, weights = (*scores.product.operands, *node.operands), node.operands[0]
         is_viewed = scores.shape != scores.product.output.shape or softmax.output.shape != weights.shape
@@ -88,6 +90,7 @@ def _fused(node: Node, scores: Scores, attrs: dict[str, Any], rw: Rewriter) -> V
     )
     if are_sequences:
         attrs |= {"q_num_heads": heads, "kv_num_heads": groups}
+    q, k = (each._replace(source=_in_dtype(each.source, value.dtype, rw)) for each in (q, k))
     operands = [_as_sequence(each, rw) if are_sequences else _as_heads(each, rw) for each in (q, k, v)]
     name = "".join(node.name.rpartition("/")[:2]) + "attention"  # in the layer of its pieces
     y: Value = rw.add("Attention", [*operands, _mask(scores, folding, operands, attrs, rw)], attrs, name=name).output
@@ -133,6 +136,10 @@ def _reshaped(x: Value, shape: Sequence[Dim], rw: Rewriter) -> Value:
     return rw.add("Reshape", [x, target[0]], {"allowzero": target[1]}).output
 
 
+def _in_dtype(x: Value, dtype: DType, rw: Rewriter) -> Value:
+    return x if x.dtype == dtype else rw.add("Cast", [x], {"to": dtype}).output
+
+
 def _as_heads(heads: Heads, rw: Rewriter) -> Value:
     is_in_order = list(heads.perm) == sorted(heads.perm)
     return heads.source if is_in_order else rw.add("Transpose", [heads.source], {"perm": heads.perm}).output
@@ -160,7 +167,7 @@ def _mask(
     steps = tuple((value.name, fill and fill.data.tobytes(), swap) for value, fill, swap in scores.masking)  # type: ignore[union-attr]
     made, key = rw.once(_masks_made), (steps, scores.shape, folding)
     if key not in made or None in scores.shape or not rw.is_live(made[key]):
-        mask = added_mask(scores.masking, rw)
+        mask = _in_dtype(added_mask(scores.masking, rw), operands[0].dtype, rw)
         if folding:
             shape = ((1,) * 5 + (mask.shape or ()))[-5:]
             if (shape[1], shape[folding[0]]) != (1, 1):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npulab.ir import Graph, Node, Trait, Value, has_trait
-from npulab.passes.graph.matching import AFFINE, is_dequantizer, is_quantizer, split_constant, with_attrs
+from npulab.ir import Graph, Node, TensorType, Trait, Value, has_trait
+from npulab.passes.graph.matching import AFFINE, either_order, is_dequantizer, is_quantizer, with_attrs
 from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
@@ -39,7 +39,7 @@ def permutation(transpose: Node) -> tuple[int, ...] | None:
 
 
 def _sunk(node: Node, rw: Rewriter) -> Replacement:
-    makers = {value: rw.producer(value, "Transpose") for value in node.operands if value.data is None}
+    makers = {value: rw.producer(value, "Transpose") for value in node.operands if not value.is_constant}
     perms = {maker and permutation(maker) for maker in makers.values()}
     perm = perms.pop() if len(perms) == 1 else None
     if not perm or node.output.rank != len(perm):
@@ -70,22 +70,24 @@ def _scales_convolution(node: Node, sources: dict[Value, Value], rw: Rewriter) -
     """Whether the node is one of a few affine steps behind a convolution, into which they can then be folded."""
     value = next(iter(sources.values()))
     for _ in range(_AFFINE_STEPS):
-        step = split_constant(node) if node.op in AFFINE else None
+        orders = either_order(node)[: 2 if node.op in ("Add", "Mul") else 1] if node.op in AFFINE else []
+        step = any(other.is_constant and not x.is_constant for x, other in orders)
         maker = rw.producer(value)
         if not step or not maker or not maker.operands:
             break
         if maker.op in ("Conv", "ConvTranspose"):
             return True
-        node, value = maker, next((each for each in maker.operands if each.data is None), value)
+        node, value = maker, next((each for each in maker.operands if not each.is_constant), value)
     return False
 
 
 def _turned_back(constant: Value, perm: tuple[int, ...], rw: Rewriter) -> Value:
-    assert constant.data is not None
-    if constant.data.size == 1:
+    if constant.type.size == 1:
         return constant
-    aligned = constant.data.reshape((1,) * (len(perm) - constant.data.ndim) + constant.data.shape)
-    return rw.constant(aligned.transpose(np.argsort(perm)).copy(), name=constant.name)
+    shape, back = (1,) * (len(perm) - (constant.rank or 0)) + constant.type.static_shape, np.argsort(perm)
+    if constant.data is None:
+        return rw.constant(TensorType(constant.dtype, [shape[axis] for axis in back]), name=constant.name)
+    return rw.constant(constant.data.reshape(shape).transpose(back).copy(), name=constant.name)
 
 
 def _leading_to_transposes(graph: Graph) -> set[str]:

@@ -138,3 +138,30 @@ finally:
         json.dumps(estimate(graph, shapes=shapes, compiled=True).to_dict())
     )
     assert found["latency_us"] < estimate(graph, shapes=shapes).latency_us
+
+
+@pytest.mark.parametrize("kv_heads", [4, 2])
+def test_jaxs_attention_in_16_bits_is_one_kernel_of_the_same_meaning(kv_heads):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((1, 24, heads, 16)).astype(np.float16) for heads in (4, kv_heads, kv_heads))
+    expected = jax.nn.dot_product_attention(*(each.astype(np.float32) for each in (q, k, v)), is_causal=True)
+    shapes = (jax.ShapeDtypeStruct(each.shape, "bfloat16") for each in (q, k, v))
+    cost = estimate(
+        npulab.from_jax(lambda q, k, v: jax.nn.dot_product_attention(q, k, v, is_causal=True), *shapes), compiled=True
+    )
+    assert [(kernel.op, kernel.dtype) for kernel in cost.kernels] == [("Attention", "bfloat16")]
+    feeds = {value.name: each.astype(value.dtype) for value, each in zip(cost.graph.inputs, (q, k, v))}
+    np.testing.assert_allclose(npulab.run(cost.graph, feeds)["output"].astype(np.float32), expected, atol=0.05)
+
+
+@pytest.mark.parametrize("channels", [16, 128])
+def test_convolutions_with_channels_last_are_one_chain(channels):
+    """As Flax writes them. The larger layers' biases have lost their data by the time that they are moved."""
+    b = GraphBuilder()
+    x, row = b.input("x", "float32", (1, 8, 8, channels)), np.full(channels, 2, np.float32)
+    for _ in range(2):
+        x = b.op("Conv", b.op("Transpose", x, perm=(0, 3, 1, 2)), np.ones((channels, channels, 1, 1), np.float32))
+        x = b.op("Add", b.op("Transpose", x, perm=(0, 2, 3, 1)), row)
+        x = b.op("Relu", b.op("Mul", x, b.op("Reciprocal", b.op("Sqrt", row))))
+    ops = [kernel.op for kernel in estimate(b.build(b.op("Transpose", x, perm=(0, 3, 1, 2))), compiled=True).kernels]
+    assert ops == ["Transpose", "TransData", "Conv+Relu", "Conv+Relu", "TransData"]

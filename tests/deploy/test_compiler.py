@@ -84,6 +84,16 @@ def packed_weights(b):
     return [b.op("MatMul", x, b.op("Cast", codes(24, 8), to="float32"))]
 
 
+@case("TransData", "QuantizeLinear", "Dequantize+Conv+Relu+Quantize", "Dequantize+Add", "TransData")
+def convolution_in_int8(b):
+    def rounded(x):
+        return b.op("DequantizeLinear", b.op("QuantizeLinear", x, np.float32(0.5)), np.float32(0.5))
+
+    x = rounded(b.input("x", "float32", (1, 8, 6, 6)))
+    w = b.op("DequantizeLinear", codes(8, 8, 1, 1), np.full(8, 2**-6, np.float32), axis=0)
+    return [b.op("Add", rounded(b.op("Relu", b.op("Conv", x, w))), x)]
+
+
 def attention(b, q, k, v):
     scores = b.op("Mul", b.op("MatMul", q, k), 0.25)
     merged = b.op("Transpose", b.op("MatMul", b.op("Softmax", scores), v), perm=(0, 2, 1, 3))
