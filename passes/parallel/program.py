@@ -13,7 +13,7 @@ from npulab.ir.analysis.weights import is_weight
 from npulab.ir.contrib.experts import EXPERTS
 from npulab.ir.core.dtypes import BITS, INT32, REALS
 from npulab.ir.core.graph import DECOMPOSITION
-from npulab.ir.ops.rules import int_list
+from npulab.ir.ops.rules import int_list, size_list
 from npulab.ir.sharding import Cut, Sharding
 from npulab.passes.parallel.factors import RESULT, result, size_at
 from npulab.passes.parallel.opening import Opened, closed
@@ -196,7 +196,7 @@ class _Writer(Emitter):
         """Change the operands and attributes that spell a size."""
         cuts, factor = self.plan.cuts[node], self.plan.nodes[node]
         if node.op in ("Reshape", "Expand"):
-            inputs[1] = self._target(node, inputs[1], cuts[RESULT])
+            inputs[1] = self._target(node, self._without_copied_size(node, inputs[1]), cuts[RESULT])
         elif node.op == "Split" and factor.parts:
             inputs[1:] = [self.constant([cuts[result(index)].size for index in range(len(node.outputs))], "int64")]
             attrs["num_outputs"] = None
@@ -207,6 +207,17 @@ class _Writer(Emitter):
         for name in ("q_num_heads", "kv_num_heads", "num_heads") if factor.heads else ():
             if attrs.get(name):
                 attrs[name] = max(attrs[name] // self.devices, 1)
+
+    def _without_copied_size(self, node: Node, target: Value) -> Value:
+        """A 0 in a Reshape's target copies the operand's size, and another axis must not get the shard's that way."""
+        cuts = self.plan.cuts[node]
+        if node.op != "Reshape" or node.attrs["allowzero"] or (axis := cuts[0].axis) == cuts[RESULT].axis:
+            return target
+        sizes = size_list(target) or ()
+        if axis >= len(sizes) or (isinstance(sizes[axis], int) and sizes[axis]):
+            return target
+        copies = self.op("And", self.op("Equal", target, 0), np.arange(len(sizes)) == axis)
+        return self.add("Where", [copies, size_at(node, 0, axis), target]).output
 
     def _target(self, node: Node, target: Value, cut: Cut) -> Value:
         count = size_at(node, 1, 0) if target.rank else 1

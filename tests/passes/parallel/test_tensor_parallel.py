@@ -206,3 +206,11 @@ def test_the_cut_of_the_last_layer_does_not_spread_back_along_a_residual():
     sharding = shard(graph, 2)
     assert exchanges(sharding) == ["gather"]
     assert_same(graph, sharding)
+
+
+def test_an_empty_input_gives_the_shape_that_it_does_in_the_whole_graph():
+    b, x = start()
+    flat = b.op("MatMul", b.op("Reshape", x, [-1, 16]), UP)
+    graph = b.build(y=b.op("Reshape", flat, b.op("Concat", b.op("Shape", x, end=2), [24], axis=0)))
+    for given in X, X[:0, :0]:
+        assert_same(graph, shard(graph, 2), x=given)
