@@ -1,7 +1,8 @@
 """Groups nodes into the kernels that the vendor's compiler makes of them.
 
 A matmul, a convolution or attention takes the steps that load it, and those that finish its result. What remains falls
-into runs of vector ops. A run that only finishes one product's result then joins that product.
+into runs of vector ops. Where the cube can hand a tile to the vector unit, a run that only finishes one product's result
+then joins that product. The 910B's two units meet only in L2, and its profiles show such runs as kernels of their own.
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ class _Run:
         return both if len(both.rows) < 2 and both.norms < 2 and len(both.nodes) <= _LONGEST_RUN else None
 
 
-def fused(graph: Graph) -> Graph:
+def fused(graph: Graph, vector_epilogues: bool) -> Graph:
     """Each kernel of several nodes becomes one, which carries them as its decomposition and runs where the last did."""
     known = known_values(graph)
     free = {node for node in graph.nodes if may_fuse(node, graph) and node.output.name not in known}
@@ -55,7 +56,7 @@ def fused(graph: Graph) -> Graph:
             free.difference_update(nodes)
     kernels = list(products.values())
     for run in _runs(graph, free):
-        if (finished := _finished_by(run, products, graph)) is not None:
+        if vector_epilogues and (finished := _finished_by(run, products, graph)):
             products.pop(finished).extend(run)
         else:
             kernels.append(run)

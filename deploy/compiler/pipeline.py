@@ -54,7 +54,7 @@ class Compiler:
             partial(recovered, attention=self.fuses_attention),
             shortened,
             self._in_layouts,
-            fused,
+            partial(fused, vector_epilogues="l0c->ub" in self.chip.paths),
             with_caches_in_place,
             partial(ZeroCopy().run, context=Context()),
         ]

@@ -53,7 +53,7 @@ def loading_steps(graph: Graph, compiled: bool = False) -> dict[Node, list[Node]
             readers = graph.consumers[node.output.name]
             if readers and all(is_loaded_by(reader, node) for reader in readers):
                 is_narrow = all(feeding[reader] for reader in readers)
-                if _can_load(node, weights, is_narrow, compiled):
+                if _can_load(node, weights, is_narrow, compiled) or (compiled and _unpacks_input(node, graph)):
                     feeding[node] = is_narrow
     steps: dict[str, list[Node]] = {}
     loads = {}
@@ -103,6 +103,16 @@ def _unpacks(node: Node) -> bool:
     x = node.operands[0]
     takes_apart = x.is_constant and is_packed(x) and not has_trait(node, Trait.MOVEMENT)
     return takes_apart or widens(node) or node.op == "DequantizeLinear"
+
+
+def _unpacks_input(node: Node, graph: Graph) -> bool:
+    """Quantized weights that are fed to the graph load like those that it holds."""
+    if node.op != "DequantizeLinear" or not is_packed(node.operands[0]) or node.operands[0].name in graph.producers:
+        return False
+    return all(
+        has_trait(reader, Trait.MATMUL) and reader.operands[0] is not node.output
+        for reader in graph.consumers[node.output.name]
+    )
 
 
 def _is_widened(factor: Value, graph: Graph) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from npulab.ir import Node, Trait, Value, has_trait
 from npulab.ir.contrib.heads import split_heads
 from npulab.ir.contrib.parts import cast
@@ -44,8 +46,8 @@ def split_off_extras(node: Node, rw: Rewriter) -> Replacement:
         # With lengths, where the future begins depends on data.
         right = 0 if attrs["is_causal"] else attrs["right_window_size"]
         sizes = rw.constant([queries], dtypes.INT64), rw.constant([keys], dtypes.INT64)
-        reach, is_padded = (attrs["left_window_size"], right), bool(is_short)
-        mask = mask_bias(rw, wide, *sizes, mask, past_key, lengths, reach, is_padded)
+        reach: tuple[Any, Any] = attrs["left_window_size"], right
+        mask = mask_bias(rw, wide, *sizes, mask, past_key, lengths, reach, bool(is_short))
         attrs |= dict.fromkeys(_WINDOWS, UNBOUNDED) | {"is_causal": int(attrs["is_causal"] and not lengths)}
     elif mask and mask.dtype not in (dtypes.BOOL, query.dtype):
         mask = cast(rw, mask, wide)

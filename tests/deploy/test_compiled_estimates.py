@@ -165,3 +165,21 @@ def test_convolutions_with_channels_last_are_one_chain(channels):
         x = b.op("Relu", b.op("Mul", x, b.op("Reciprocal", b.op("Sqrt", row))))
     ops = [kernel.op for kernel in estimate(b.build(b.op("Transpose", x, perm=(0, 3, 1, 2))), compiled=True).kernels]
     assert ops == ["Transpose", "TransData", "Conv+Relu", "Conv+Relu", "TransData"]
+
+
+@pytest.mark.parametrize(("chip", "kinds"), [("910b2", ["matmul", "elementwise"]), ("950pr", ["matmul"])])
+def test_an_activation_joins_its_matmul_where_the_cube_has_a_path_to_the_vector_unit(chip, kinds):
+    b = GraphBuilder()
+    y = b.op("MatMul", b.input("x", "float16", (512, 512)), b.constant(TensorType("float16", (512, 512))))
+    assert [kernel.kind for kernel in estimate(b.build(b.op("Gelu", y)), chip, compiled=True).kernels] == kinds
+
+
+def test_quantized_weights_cost_the_same_as_an_input_and_as_a_constant():
+    def kernels(is_input):
+        b, shape = GraphBuilder(), (4096, 4096)
+        levels = b.input("w", "int8", shape) if is_input else b.constant(TensorType("int8", shape))
+        weights = b.op("DequantizeLinear", levels, b.constant(TensorType("float16", shape[1:])))
+        cost = estimate(b.build(b.op("MatMul", b.input("x", "float16", (1, 4096)), weights)), compiled=True)
+        return [(kernel.kind, kernel.latency_us) for kernel in cost.kernels]
+
+    assert kernels(True) == kernels(False) and [kind for kind, _ in kernels(True)] == ["weight-only matmul"]

@@ -18,7 +18,8 @@ def test_mte1_takes_about_as_long_as_huawei_measured():
 
 def test_a_deep_product_with_a_small_result_is_split_along_k():
     work = Matmul(32, 32, 2**18)
-    best = price(work, tiling=MatmulTiling(32, 32, 2048, 512, split_k=16))
+    best = price(work)
+    assert best.tiling.split_k > 1
     assert best.latency_us < 0.5 * price(work, tiling=MatmulTiling(16, 16, 2048, 512)).latency_us
 
 
