@@ -1,8 +1,8 @@
 """Groups nodes into the kernels that the vendor's compiler makes of them.
 
 A matmul, a convolution or attention takes the steps that load it, and those that finish its result. What remains falls
-into runs of vector ops. Where the cube can hand a tile to the vector unit, a run that only finishes one product's result
-then joins that product. The 910B's two units meet only in L2, and its profiles show such runs as kernels of their own.
+into runs of vector ops. Where the cube can hand a tile to the vector unit, a run that only finishes one product's
+result joins that product. The 910B's units meet only in L2, and its profiles show such runs as kernels of their own.
 """
 
 from __future__ import annotations
