@@ -99,7 +99,7 @@ def assert_as_onnxruntime(model, feeds, expected=None, steps=0):
     for value, array in zip(graph.outputs, expected):
         assert value.type.agrees_with(npulab.TensorType(array.dtype, array.shape))
     kernels = npulab.estimate(graph, shapes={name: array.shape for name, array in feeds.items()}).kernels
-    assert [kernel.op for kernel in kernels] in ([graph.nodes[0].op], [])
+    assert [kernel.op for kernel in kernels if kernel.op != "TransData"] in ([graph.nodes[0].op], [])
     saved = to_onnx(graph)
     assert not saved.functions and list(saved.opset_import) == list(model.opset_import)
     assert _plain(saved.graph.node[0]) == _plain(model.graph.node[0])

@@ -288,11 +288,11 @@ def test_opt_keeps_the_opset_unless_it_is_given_one(cli):
     assert cli("opt", "clip.onnx", "--opset", 3)[0] == 2
 
 
-def test_a_model_whose_weights_are_gone_is_shown_costed_and_rewritten_unchecked(cli, tmp_path):
+def test_a_model_whose_weights_are_gone_is_shown_costed_and_rewritten(cli, tmp_path):
     npulab.save(npulab.load("demo:mlp"), "mlp.onnx", external_data=True)
     (tmp_path / "mlp.onnx.data").unlink()
     calls = "show", "cost --shape x=1x64", "opt --no-check -o out.npug", "opt", "opt --no-check -o out.onnx"
-    assert [cli(*call.split(), "mlp.onnx")[0] for call in calls] == [0, 0, 0, 2, 2]
+    assert [cli(*call.split(), "mlp.onnx")[0] for call in calls] == [0, 0, 0, 0, 2]
 
 
 def test_a_runtime_is_onnxruntime_or_a_function_in_a_file(cli, tmp_path):

@@ -78,7 +78,7 @@ def test_a_long_sweep_goes_on_in_local_processes(monkeypatch):
     shapes = [[(64, 64)]]
     expected = sweep("Relu", shapes)
     monkeypatch.setattr("npulab.hw_model.sweeps._SECONDS_WITHOUT_WORKERS", 0)
-    monkeypatch.setattr("npulab.hw_model.sweeps.estimate", None)
+    monkeypatch.setattr("npulab.hw_model.estimator._estimate", None)
     assert sweep("Relu", shapes) == expected
 
 

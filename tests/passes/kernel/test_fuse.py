@@ -128,7 +128,7 @@ def random_graph(seed):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_random_graphs_with_fan_out(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(fuse._Chooser, "_price", lambda self, nodes: 0)  # fuse all that can be fused
+    monkeypatch.setattr(fuse, "_price", lambda nodes, chip: 0)  # fuse all that can be fused
     before = random_graph(seed)
     after = npulab.optimize(before, schedule(ENGINES), check=False).graph
     assert_agrees_with_onnxruntime(before, after, tmp_path, tolerance=1e-4)
