@@ -90,7 +90,9 @@ class Estimate:
 
     @cached_property
     def _paths(self) -> dict[str, Path]:
-        return {node.name: path for node, path in zip(self.graph.nodes, layer_paths(self.graph))}
+        paths = layer_paths(self.graph)
+        first = next(filter(None, paths), ())  # what comes before any name, such as a TransData, serves that layer
+        return {node.name: path or first for node, path in zip(self.graph.nodes, paths)}
 
     @property
     def by_op(self) -> Table:
@@ -157,7 +159,8 @@ class Estimate:
             kept = sorted(sorted(range(len(table)), key=lambda at: -table[at]["latency_us"])[:top])
             title = f"By {name}" + f": the {len(kept)} slowest of {len(table)}" * (len(kept) < len(table))
             shown[name] = title, Table(table[at] for at in kept)
-        return shown | {"trust": ("How far to trust it", self.trust)} if self.kernels else {}
+        trust = Table(row for row in self.trust if not top or row["percent"] >= 0.5 or "guessed" in row["trust"])
+        return shown | {"trust": ("How far to trust it", trust)} if self.kernels else {}
 
     def text(self, top: int | None = _TOP) -> str:
         """The report in 80 columns, with the `top` slowest rows of each table, or with all of them."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from npulab.cli.options import parse_passes, print_json, split_assignment
+from npulab.cli.options import parse_passes, print_json
 from npulab.cli.terminal import working
 from npulab.support.errors import InputError
 from npulab.support.guard import claim
@@ -46,6 +46,8 @@ def cost_of_generating(
 
     if plot and not vary:
         raise InputError("--plot draws a sweep, so it needs --vary, as in --vary batch=1,8,32")
+    if vary:
+        refuse_options("lists the kernels of one case, so it does not go with --vary", top=top)
     claim(csv, plot)
     settings = {name: item for name, item in settings.items() if item is not None} | {"passes": parse_passes(passes)}
     if not vary:
@@ -68,8 +70,12 @@ def cost_of_generating(
 def _parse_lists(texts: list[str]) -> dict[str, list[Any]]:
     lists: dict[str, list[Any]] = {}
     for text in texts:
-        name, rest = split_assignment(text, "--vary", "NAME=1,8,32")
-        lists.setdefault(name.replace("-", "_"), []).extend(map(_number_or_text, re.findall(r"[^,\s][^,]*", rest)))
+        name, equals, rest = (part.strip() for part in text.partition("="))
+        if not (name and equals):
+            raise InputError(f"--vary takes NAME=1,8,32, not {text!r}")
+        # A changed figure belongs to the chip before it, as in chip=a3,a3,gm_gb_per_s=3200.
+        items = [item for item in re.split(r",(?![^,]*=)", rest) if item.strip()]
+        lists.setdefault(name.replace("-", "_"), []).extend(map(_number_or_text, items))
     return lists
 
 

@@ -12,10 +12,12 @@ from npulab.deploy.compiler.fusion import fused
 from npulab.deploy.compiler.rewriting import recovered, shortened, taken_branches
 from npulab.hw_model import Chip
 from npulab.hw_model.allocation.sizes import at_shapes
+from npulab.hw_model.workloads.launch import DESCRIBERS
 from npulab.ir import OPS, DType, Graph, Node, Shapes, Trait, has_trait, specialize
 from npulab.ir.analysis.defaults import with_frozen_defaults
 from npulab.ir.build.inlining import inlined
 from npulab.ir.core.dtypes import FLOAT32, INTEGERS
+from npulab.ir.core.marks import CONTRIB
 from npulab.ir.ops.control import with_typed_bodies
 from npulab.passes.base import Context
 from npulab.passes.device.choose_layouts import block_size, with_blocked_layouts
@@ -62,11 +64,14 @@ class Compiler:
             yield (graph := step(graph))
 
     def _is_several_kernels(self, node: Node) -> bool:
-        """An op that someone defined is a kernel of theirs. A file's function may hold a whole layer."""
+        """An op that someone defined is a kernel of theirs. A file's function may hold a whole layer.
+
+        What onnxruntime fused is no kernel of this chip, so it is taken apart and fused afresh.
+        """
         if has_trait(node, Trait.ATTENTION):
             return not self.fuses_attention
         if node.op in OPS:
-            return False
+            return node.op not in DESCRIBERS.by_op and bool(node.decomposition and CONTRIB in node.decomposition.marks)
         inner = list(node.decomposition.walk()) if node.decomposition else []
         return sum(has_trait(each, Trait.MATMUL | Trait.CONVOLUTION | Trait.CONTROL) for each in inner) > 1
 

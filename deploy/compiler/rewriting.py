@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from npulab.hw_model.fused_nodes.loading import runs_on_cube, widens
@@ -73,13 +74,27 @@ class _OwnDequantizers(TensorRewrite):
         return None if inputs == node.inputs else with_attrs(rw, node, inputs)
 
 
+class _OpenConvolutions(TensorRewrite):
+    """A QLinearConv as a Conv between its quantizers, which is the form that layouts and fusion know."""
+
+    def rewrite(self, node: Node, rw: Rewriter) -> Replacement:
+        if node.op != "QLinearConv":
+            return None
+        x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = node.operands
+        factors = rw.op("DequantizeLinear", x, x_scale, x_zero), rw.op("DequantizeLinear", w, w_scale, w_zero, axis=0)
+        bias = [rw.op("Mul", rw.op("DequantizeLinear", each, w_scale, axis=0), x_scale) for each in bias]
+        product = rw.add("Conv", [*factors, *bias], node.attrs, name=node.name)
+        return rw.add("QuantizeLinear", [product.output, y_scale, y_zero]).output
+
+
 def taken_branches(graph: Graph) -> Graph:
     return _rewritten(graph, [ConstantBranches()]) if any(node.op == "If" for node in graph.nodes) else graph
 
 
 def recovered(graph: Graph, attention: bool) -> Graph:
     """The graph without idle nodes, and with the ops that exporters take apart put together again."""
-    graph = _rewritten(graph, [Identities(), Casts(), Broadcasts(), CommonSubexpressions()], repeat=False)
+    tidying = Identities(), Casts(), Broadcasts(), CommonSubexpressions()
+    graph = _rewritten(graph, [_OpenConvolutions(), *tidying], repeat=False)
     graph = _rewritten(graph, [Norms(), Gelu(), Softmax()], repeat=False)
     return _rewritten(graph, [Attention(narrows_scores=True)], repeat=False) if attention else graph
 
@@ -87,7 +102,18 @@ def recovered(graph: Graph, attention: bool) -> Graph:
 def shortened(graph: Graph) -> Graph:
     """The graph with chains of moves joined, and with pads, scales and shifts inside the layers beside them."""
     chains = Transposes(), _UnitTransposes(), Reshapes(), Casts(), _IdleWidenings(), Identities()
-    return _rewritten(graph, [*chains, FoldPad(), FoldAffine(), _OwnDequantizers()])
+    return _with_layers_named(_rewritten(graph, [*chains, FoldPad(), FoldAffine(), _OwnDequantizers()]))
+
+
+def _with_layers_named(graph: Graph) -> Graph:
+    """A rewrite names a layer after the last node that it took in. A report should name the layer itself."""
+    taken, nodes = {node.name for node in graph.nodes}, list(graph.nodes)
+    for at, node in enumerate(nodes):
+        is_copy = node.origin and not node.origin.inner and runs_on_cube(node) and node.name not in graph.pinned
+        if node.origin and is_copy and node.origin.node not in taken:
+            nodes[at] = replace(node, name=node.origin.node)
+            taken.add(node.origin.node)
+    return replace(graph, nodes=tuple(nodes))
 
 
 def _rewritten(graph: Graph, rules: Sequence[TensorRewrite], repeat: bool = True) -> Graph:

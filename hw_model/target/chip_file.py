@@ -153,7 +153,7 @@ def _from_table(table: dict[str, Any], stem: str) -> Chip:
 
 
 def _changed(chip: Chip, changes: Mapping[str, Any]) -> Chip:
-    _require_known(changes, (*FIGURES, *EFFECTS), "chip field")
+    _require_known(changes, (*FIGURES, *EFFECTS), "chip field", listed=FIGURES)
     figures = {name: _figure(name, item) for name, item in changes.items() if name in FIGURES}
     effects = {name: _coefficient(name, item) for name, item in changes.items() if name in EFFECTS}
     changed = replace(chip, coefficients=chip.coefficients | effects, **figures)
@@ -163,13 +163,13 @@ def _changed(chip: Chip, changes: Mapping[str, Any]) -> Chip:
     return replace(changed, name=name, sources={**chip.sources, **dict.fromkeys(figures, "changed by the user")})
 
 
-def _require_known(given: Collection[str], known: Collection[str], what: str) -> None:
+def _require_known(given: Collection[str], known: Collection[str], what: str, listed: Collection[str] = ()) -> None:
     for name in given:
         if name not in known:
             typed = name.lower()
             close = [item for item in known if item.startswith(f"{typed}_")]
             close = close or difflib.get_close_matches(typed, known, 1)
-            hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(known)}"
+            hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(listed or known)}"
             raise InputError(f"unknown {what} {name!r}; {hint}")
 
 

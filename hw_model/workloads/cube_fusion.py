@@ -9,12 +9,12 @@ from typing import Any
 
 from npulab.hw_model.fused_nodes.loading import is_packed, widens
 from npulab.hw_model.templates.convolution.work import Convolution
-from npulab.hw_model.templates.matmul.epilogue import RESCALE, Epilogue
+from npulab.hw_model.templates.matmul.epilogue import FIXED_RESCALE, RESCALE, Epilogue
 from npulab.hw_model.templates.matmul.work import Matmul
 from npulab.hw_model.templates.vector.work import VectorKernel
 from npulab.hw_model.workloads.body import Body
 from npulab.hw_model.workloads.launch import Launch, logical
-from npulab.ir import Node, Value
+from npulab.ir import DType, Node, Value
 from npulab.ir.core.dtypes import BFLOAT16, BITS, FLOAT16, INTEGERS, REALS
 
 
@@ -53,6 +53,8 @@ def _with_loads(body: Body, launch: Launch) -> Launch:
         for step in steps:
             body.launches.pop(step, None)
         rescale = RESCALE if narrow in INTEGERS else Epilogue()
+        if _is_rescaled_by_column(steps):
+            rescale = FIXED_RESCALE
         reads = [_untransposed(body, step.operands[0]) for step in steps]
         return replace(launch, work=replace(work, dtype=narrow, epilogue=rescale), reads=reads)
     unpacking, sources = _unpacking(body, factors[1]) if work.dtype in REALS else ([], [])
@@ -63,6 +65,10 @@ def _with_loads(body: Body, launch: Launch) -> Launch:
         largest = max(sources, key=lambda value: value.type.nbytes)
         return replace(launch, kind="weight-only matmul", work=packed, reads=[reads[0], largest])
     return replace(launch, reads=reads)
+
+
+def _is_rescaled_by_column(steps: Sequence[Node]) -> bool:
+    return steps[0].op == "DequantizeLinear" and steps[0].operands[1].type.size == 1
 
 
 def _untransposed(body: Body, value: Value) -> Value:
@@ -132,6 +138,15 @@ def _with_epilogue(body: Body, node: Node, launch: Launch) -> tuple[Launch, Valu
     for step in chain[1:]:
         del body.launches[step]
     result = chain[-1].outputs[0]
-    epilogue = Epilogue(tuple(ops), tuple(float(value.type.nbytes) for value in reads))
+    epilogue = Epilogue(_rescaled(work, ops, result.dtype), tuple(float(value.type.nbytes) for value in reads))
     work = replace(work, out_dtype=result.dtype, bias=has_bias, epilogue=epilogue)
     return replace(launch, work=work, reads=[*launch.reads, *reads]), result
+
+
+def _rescaled(work: Matmul | Convolution, ops: Sequence[str], result: DType) -> tuple[str, ...]:
+    """A fixpipe scales sums into 8 bits or float16. The matmuls into floats that were measured used the vector unit."""
+    if "Rescale" not in ops:
+        return tuple(ops)
+    if BITS[result] <= 8 or (result == FLOAT16 and isinstance(work, Convolution)):
+        return tuple("Cast" if op == "QuantizeLinear" else op for op in ops)  # its scale joins the others
+    return tuple("Mul" if op == "Rescale" else op for op in ops)

@@ -183,3 +183,37 @@ def test_quantized_weights_cost_the_same_as_an_input_and_as_a_constant():
         return [(kernel.kind, kernel.latency_us) for kernel in cost.kernels]
 
     assert kernels(True) == kernels(False) and [kind for kind, _ in kernels(True)] == ["weight-only matmul"]
+
+
+def test_a_convolution_keeps_its_name_when_it_takes_in_a_normalization():
+    b = GraphBuilder()
+    x = b.op("Conv", b.input("x", "float32", (1, 16, 8, 8)), np.ones((16, 16, 1, 1), "f"), name="/stem/conv/Conv")
+    x = b.op("Relu", b.op("BatchNormalization", x, *[np.ones(16, "f")] * 4, name="/stem/bn/BatchNormalization"))
+    cost = estimate(b.build(x), compiled=True)
+    assert {row["op"]: row["where"] for row in cost.by_shape}["Conv+Relu"] == "stem/conv"
+    assert [row["layer"] for row in cost.by_layer] == ["stem/conv"]
+
+
+def test_the_fixpipe_requantizes_an_int8_convolution():
+    def convolution(quantized):
+        b, step = GraphBuilder(), np.float16(0.1)
+        dtype = "int8" if quantized else "float16"
+        factors = b.input("x", dtype, (8, 64, 56, 56)), b.constant(TensorType(dtype, (256, 64, 3, 3)))
+        y = b.op("Relu", b.op("Conv", *(b.op("DequantizeLinear", x, step) if quantized else x for x in factors)))
+        cost = estimate(b.build(b.op("QuantizeLinear", y, step) if quantized else y), compiled=True)
+        return next(kernel.cost for kernel in cost.kernels if kernel.kind == "convolution")
+
+    assert "vector" not in convolution(True).pipe_us
+    assert convolution(True).latency_us < 0.8 * convolution(False).latency_us
+
+
+def test_onnxruntimes_attention_on_a_cache_costs_what_the_standard_op_does():
+    b = GraphBuilder()
+    q, k = b.input("q", "float16", (4, 1, 32 * 128)), b.input("k", "float16", (4, 1, 8 * 128))
+    caches = [b.input(name, "float16", CACHE) for name in ("keys", "values")]
+    lengths = b.input("lengths", "int32", (4,)), b.input("total", "int32", ())
+    b.op("com.microsoft.GroupQueryAttention", q, k, k, *caches, *lengths, num_heads=32, kv_num_heads=8, outputs=3)
+    b.op("Attention", q, k, k, None, *caches, q_num_heads=32, kv_num_heads=8, is_causal=1, outputs=3)
+    theirs, standard = (estimate(b.build(*node.outputs), compiled=True).kernels for node in b.nodes)
+    assert [kernel.cost.work for kernel in theirs[1:]] == [kernel.cost.work for kernel in standard[1:]]
+    assert theirs[0].cost.work.written_bytes == standard[0].cost.work.written_bytes

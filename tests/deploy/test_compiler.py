@@ -134,6 +134,30 @@ def a_branch(b):
     return [b.op("If", b.input("flag", "bool", ()), x, then_branch=body, else_branch=body)]
 
 
+@case("TransData", "Dequantize+Mul+Conv+Quantize", "Dequantize+Mul+Conv+Quantize", "TransData")
+def integer_convolutions(b):
+    x, step, zero = b.input("x", "int8", (1, 8, 6, 6)), np.float32(0.5), np.int8(0)
+    for size in 3, 1:  # steps that are powers of two keep the floats exact
+        weights = codes(8, 8, size, size), np.float32([2**-9, 2**-10] * 4), np.zeros(8, np.int8)
+        x = b.op("QLinearConv", x, step, zero, *weights, step, zero, np.arange(8, dtype=np.int32) * 300)
+    return [x]
+
+
+@case("TransData", "Conv+Relu", "Conv+Relu", "TransData")
+def convolutions_that_onnxruntime_fused(b):
+    x = b.input("x", "float32", (1, 8, 6, 6))
+    for size in 3, 1:
+        x = b.op("com.microsoft.FusedConv", x, weight(8, 8, size, size), weight(8), activation="Relu")
+    return [x]
+
+
+@case("Attention", "MatMul", "Add+LayerNorm")
+def a_layer_that_onnxruntime_fused(b):
+    q, k, v = (b.input(name, "float32", (2, 6, 16)) for name in "qkv")
+    x = b.op("MatMul", b.add("com.microsoft.MultiHeadAttention", [q, k, v], {"num_heads": 2}).output, weight(16, 16))
+    return [b.add("com.microsoft.SkipLayerNormalization", [x, q, weight(16), weight(16)]).output]
+
+
 def built(name):
     b = npulab.GraphBuilder(name)
     return b.build(*CASES[name][0](b))

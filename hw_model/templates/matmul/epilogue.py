@@ -12,7 +12,7 @@ from npulab.hw_model.templates.work import CUBE_ROWS
 from npulab.ir.core.dtypes import FLOAT32
 
 # What the fixpipe does to a tile on its way out of L0C.
-_IN_FIXPIPE = frozenset({"Cast", "Relu", "LeakyRelu", "Clip", "QuantizeLinear"})
+_IN_FIXPIPE = frozenset({"Cast", "Relu", "LeakyRelu", "Clip", "QuantizeLinear", "Rescale"})
 
 
 @dataclass(frozen=True)
@@ -46,3 +46,5 @@ class Epilogue:
 
 # What turns the sums of integers into floats.
 RESCALE = Epilogue(("Cast", "Mul"))
+# The same by fixed scales, one for each column, which a fixpipe can apply.
+FIXED_RESCALE = Epilogue(("Cast", "Rescale"))

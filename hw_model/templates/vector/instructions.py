@@ -13,7 +13,7 @@ CALL_CYCLES = 25.0
 
 _RECIPES = {
     "simple": "Abs Add And BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Equal Fill Greater GreaterOrEqual IsNaN "
-    "LeakyRelu Less LessOrEqual Max Min Mul Neg Not Or Relu Sub Sum Where Xor",
+    "LeakyRelu Less LessOrEqual Max Min Mul Neg Not Or Relu Rescale Sub Sum Where Xor",
     "cast": "Cast BitCast Ceil Floor Round",
     "special": "Exp Log Reciprocal Sqrt",
     "divide": "Div",

@@ -111,6 +111,8 @@ def test_the_command(command, tmp_path):
     assert found["total_us"] == npulab.estimate_llm(QWEN3_8B, batch=8, prompt=512, generate=16).total_us
     status, text, _ = command("cost", "config.json", "--vary", "batch=1,4096", "--csv", "sweep.csv")
     assert [line.split()[-2] for line in text.splitlines()] == ["fits", "True", "False"]
+    rows = json.loads(command("cost", ".", "--generate", 1, "--vary", "chip=a3,a3,gm_gb_per_s=800", "--json")[1])
+    assert [row["chip"] for row in rows] == ["a3", "a3,gm_gb_per_s=800"]
     for call, cause in [
         (("config.json", "--batch", 0), "batch must be a whole number"),
         (("config.json", "--dtype", "int3"), "w4a16"),

@@ -169,3 +169,12 @@ def test_a_fitted_chip_of_version_1_gives_what_its_release_gave(op, shapes, rele
     assert estimate_op(op, *shapes, chip=chip).latency_us == pytest.approx(
         released_us, rel=0.1 if op == "Conv" else 0.02
     )
+
+
+def test_a_fitted_chip_of_version_2_opens_with_its_figures_and_its_measured_error():
+    chip = load_chip(Path(__file__).parents[2] / "samples" / "chip-v2.toml")
+    assert (chip.gm_bytes, chip.l1_bytes, chip.missing_dtypes) == (24 * 10**9, 2**20, ("bfloat16",))
+    assert chip.coefficients.handover_cycles == 1.388
+    assert chip.fitted_on == chip.name == "310p"  # so its digest still holds
+    assert [entry.kind for entry in chip.accuracy] == ["model"]
+    assert estimate_op("MatMul", (512, 512), (512, 512), chip=chip).kernels[0].trust.level == "extrapolated"
