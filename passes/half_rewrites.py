@@ -84,6 +84,8 @@ def _without_inner_rounding(graph: Graph, names: Set[str]) -> Graph:
         return rw.add("Cast", [value], {"to": FLOAT32}).output
 
     def rule(node: Node, rw: Rewriter) -> Replacement:
+        if node.name in names and node.op == "Cast" and node.output.dtype == FLOAT32:
+            return widened(node.operands[0], rw) if node.operands[0].dtype in HALF_FLOATS else None
         if node.name not in names or node.op == "Cast" or has_trait(node, Trait.FILL) or node.subgraphs:
             return None
         if len(node.outputs) > 1 or node.output.dtype not in HALF_FLOATS:

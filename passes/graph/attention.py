@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from npulab.ir import Dim, DType, Graph, Node, Value, dims
+from npulab.ir import Dim, Graph, Node, Value, dims
 from npulab.ir.contrib.heads import TOKENS_AND_HEADS
+from npulab.ir.contrib.parts import cast
 from npulab.ir.core import dtypes
+from npulab.ir.tile_program.ops import accumulator_dtype
 from npulab.passes.base import Context
-from npulab.passes.graph.attention_masks import added_mask, is_additive, seen_keys
-from npulab.passes.graph.attention_pieces import Heads, Scores, heads_of, scores_of, softmax_of
+from npulab.passes.graph.attention_masks import is_additive, mask_of, seen_keys
+from npulab.passes.graph.attention_pieces import Heads, Scores, heads_of, scores_of, softmax_of, stretches, unwidened
 from npulab.passes.graph.matching import reshape_target
 from npulab.passes.graph.reshapes import Reshapes
 from npulab.passes.graph.tensor_rewrite import TensorRewrite
@@ -34,7 +36,8 @@ class Attention(TensorRewrite):
     name = "attention"
     repeats = False
     changes_special_values = True  # a query that sees no key gives zeros, where the pieces give NaN
-    # Also fuse where only the scores are float32, as in JAX. The op rounds them, though a fused kernel need not.
+    # As a vendor's compiler does: round float32 queries, keys and masks to the values' 16 bits, and take float16's
+    # lowest number for minus infinity. Neither is the same function, so this is for costing.
     narrows_scores: bool = False
 
     def run(self, graph: Graph, context: Context) -> Graph:
@@ -51,8 +54,10 @@ class Attention(TensorRewrite):
             return None
         widening = rw.producer(softmax.operands[0], "Cast", sole_use=True)
         scores = scores_of((widening or softmax).operands[0], rw)
-        if not scores or (scores.product.output.dtype != node.output.dtype and not self.narrows_scores):
+        if not scores or scores.product.output.dtype not in (node.output.dtype, accumulator_dtype(node.output.dtype)):
             return None
+        if stretches(node.output.shape and node.output.shape[:-2], (scores.product.operands[0].shape or ())[:-2]):
+            return None  # the op has a result for each query, and broadcasts no query to fit
         operands, weights = (*scores.product.operands, *node.operands), node.operands[0]
         is_viewed = scores.shape != scores.product.output.shape or softmax.output.shape != weights.shape
         if any(each.rank != weights.rank for each in operands):
@@ -61,12 +66,13 @@ class Attention(TensorRewrite):
             return None
         precision = None if softmax.output.dtype == node.output.dtype else dtypes.CODES[softmax.output.dtype]
         try:
-            return _fused(node, scores, {"softmax_precision": precision, "softcap": scores.softcap}, rw)
+            attrs = {"softmax_precision": precision, "softcap": scores.softcap}
+            return _fused(node, scores, attrs, self.narrows_scores, rw)
         except _NoForm:
             return None
 
 
-def _fused(node: Node, scores: Scores, attrs: dict[str, Any], rw: Rewriter) -> Value:
+def _fused(node: Node, scores: Scores, attrs: dict[str, Any], narrows: bool, rw: Rewriter) -> Value:
     folding = _folding(scores)
     query, key, value = (*scores.product.operands, node.operands[1])
     if node.output.rank == 3:
@@ -76,10 +82,9 @@ def _fused(node: Node, scores: Scores, attrs: dict[str, Any], rw: Rewriter) -> V
     if k.shape[1] != v.shape[1]:
         k, v = heads_of(key, rw, is_key=True, shared=False), heads_of(value, rw, scaled=False, shared=False)
     heads, groups = q.shape[1], k.shape[1]
-    batches = {each.shape[0] for each in (q, k, v)}
     if type(heads) is not int or type(groups) is not int or groups != v.shape[1] or not groups or heads % groups:
         raise _NoForm
-    if (len(batches) > 1 and 1 in batches) or 0 in (*q.shape, *k.shape, *v.shape):
+    if any(stretches(q.shape[:1], each.shape[:1]) for each in (k, v)) or 0 in (*q.shape, *k.shape, *v.shape):
         raise _NoForm
     attrs["scale"] = float(np.float32(scores.scale * q.factor * k.factor))
 
@@ -90,10 +95,11 @@ def _fused(node: Node, scores: Scores, attrs: dict[str, Any], rw: Rewriter) -> V
     )
     if are_sequences:
         attrs |= {"q_num_heads": heads, "kv_num_heads": groups}
-    q, k = (each._replace(source=_in_dtype(each.source, value.dtype, rw)) for each in (q, k))
+    q, k = (each._replace(source=_in_dtype_of(value, each.source, narrows, rw)) for each in (q, k))
     operands = [_as_sequence(each, rw) if are_sequences else _as_heads(each, rw) for each in (q, k, v)]
     name = "".join(node.name.rpartition("/")[:2]) + "attention"  # in the layer of its pieces
-    y: Value = rw.add("Attention", [*operands, _mask(scores, folding, operands, attrs, rw)], attrs, name=name).output
+    mask = _mask(scores, folding, operands, attrs, narrows, rw)
+    y: Value = rw.add("Attention", [*operands, mask], attrs, name=name).output
     if are_sequences:
         y = rw.op("Transpose", rw.op("Reshape", y, [0, 0, heads, v.shape[3]]), perm=TOKENS_AND_HEADS)
     if node.output.rank == 3:
@@ -136,8 +142,13 @@ def _reshaped(x: Value, shape: Sequence[Dim], rw: Rewriter) -> Value:
     return rw.add("Reshape", [x, target[0]], {"allowzero": target[1]}).output
 
 
-def _in_dtype(x: Value, dtype: DType, rw: Rewriter) -> Value:
-    return x if x.dtype == dtype else rw.add("Cast", [x], {"to": dtype}).output
+def _in_dtype_of(value: Value, x: Value, narrows: bool, rw: Rewriter) -> Value:
+    """JAX widens 16-bit queries and keys for their product. The op does that itself."""
+    if narrow := unwidened(x, value.dtype, rw):
+        return narrow
+    if not narrows:
+        raise _NoForm
+    return cast(rw, x, value.dtype)
 
 
 def _as_heads(heads: Heads, rw: Rewriter) -> Value:
@@ -154,10 +165,15 @@ def _masks_made(graph: Graph) -> dict[object, Value]:
 
 
 def _mask(
-    scores: Scores, folding: tuple[int, int] | None, operands: Sequence[Value], attrs: dict[str, Any], rw: Rewriter
+    scores: Scores,
+    folding: tuple[int, int] | None,
+    operands: Sequence[Value],
+    attrs: dict[str, Any],
+    narrows: bool,
+    rw: Rewriter,
 ) -> Value | None:
     """The op's mask, which layers share. What it means goes into `attrs`."""
-    if not scores.masking or _is_implied(scores, folding, attrs, rw):
+    if not scores.masking or _is_implied(scores, folding, attrs, narrows, rw):
         return None
     if not all(map(is_additive, scores.masking)):
         raise _NoForm
@@ -167,7 +183,9 @@ def _mask(
     steps = tuple((value.name, fill and fill.data.tobytes(), swap) for value, fill, swap in scores.masking)  # type: ignore[union-attr]
     made, key = rw.once(_masks_made), (steps, scores.shape, folding)
     if key not in made or None in scores.shape or not rw.is_live(made[key]):
-        mask = _in_dtype(added_mask(scores.masking, rw), operands[0].dtype, rw)
+        mask = mask_of(scores.masking, rw)
+        if mask.dtype != dtypes.BOOL and (opset or narrows):  # ONNX wants it in the dtype of the queries
+            mask = _in_dtype_of(operands[0], mask, narrows, rw)
         if folding:
             shape = ((1,) * 5 + (mask.shape or ()))[-5:]
             if (shape[1], shape[folding[0]]) != (1, 1):
@@ -181,12 +199,15 @@ def _mask(
     return made[key]
 
 
-def _is_implied(scores: Scores, folding: tuple[int, int] | None, attrs: dict[str, Any], rw: Rewriter) -> bool:
+def _is_implied(
+    scores: Scores, folding: tuple[int, int] | None, attrs: dict[str, Any], narrows: bool, rw: Rewriter
+) -> bool:
     """Whether the only mask hides nothing, or just the future.
 
     Beside padding, a causal mask must stay: a query that sees no key then weighs all keys alike, the later ones too.
     """
-    seen = seen_keys(scores.masking[0], scores.product.output.dtype, rw) if len(scores.masking) == 1 else None
+    dtype = scores.product.output.dtype if narrows else dtypes.FLOAT32
+    seen = seen_keys(scores.masking[0], dtype, rw) if len(scores.masking) == 1 else None
     if seen is None or seen.all():
         return seen is not None
     seen = seen.reshape((1,) * (len(scores.shape) - seen.ndim) + seen.shape)
@@ -200,8 +221,9 @@ def _is_implied(scores: Scores, folding: tuple[int, int] | None, attrs: dict[str
 
 def _for_runtimes(mask: Value, query: Value, key: Value, rw: Rewriter) -> Value:
     """onnxruntime wants a row for each query, and takes the lowest finite number for minus infinity."""
-    lowest = np.array(dtypes.info(mask.dtype).min, mask.dtype)
-    mask = rw.add("Where", [rw.op("Equal", mask, lowest), np.nextafter(lowest, np.zeros_like(lowest)), mask]).output
+    if mask.dtype != dtypes.BOOL:
+        lowest = np.array(dtypes.info(mask.dtype).min, mask.dtype)
+        mask = rw.op("Where", rw.op("Equal", mask, lowest), np.nextafter(lowest, np.zeros_like(lowest)), mask)
     lengths = [(each.shape or ())[-2] for each in (query, key)]
     if None not in lengths and list((mask.shape or ())[-2:]) == lengths:
         return mask

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,8 +33,11 @@ def is_additive(step: Masking) -> bool:
     return step.fill is None or scalar(step.fill) <= -_ABSORBING
 
 
-def added_mask(steps: Sequence[Masking], rw: Rewriter) -> Value:
-    """What the steps add to the scores between them."""
+def mask_of(steps: Sequence[Masking], rw: Rewriter) -> Value:
+    """What the steps add to the scores between them; or which scores they keep, if the others become minus infinity."""
+    if all(scalar(step.fill) == -math.inf for step in steps):
+        kept = (rw.op("Not", step.value) if step.is_swapped else step.value for step in steps)
+        return reduce(partial(rw.op, "And"), kept)
     total: Any = None
     for value, fill, is_swapped in steps:
         if fill is None:

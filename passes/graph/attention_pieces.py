@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npulab.ir import Node, Shape, Value, dims
+from npulab.ir import DType, Node, Shape, Value, dims
 from npulab.passes.graph.attention_masks import Masking
 from npulab.passes.graph.formulas import DEPTH, moderate
-from npulab.passes.graph.matching import VIEWS, either_order, known_shape, scalar
+from npulab.passes.graph.matching import VIEWS, either_order, known_shape, scalar, with_attrs
 from npulab.passes.graph.transposes import permutation
 from npulab.passes.rewrite import Rewriter
 
@@ -74,7 +74,7 @@ def scores_of(value: Value, rw: Rewriter, depth: int = 2 * DEPTH) -> Scores | No
     if node.op == "MatMul":
         return Scores(node, value.shape)
     for source, step in _maskings(node):
-        if (found := scores_of(source, rw, depth - 1)) and not _stretches(step.value, found.shape):
+        if (found := scores_of(source, rw, depth - 1)) and not stretches(step.value.shape, found.shape):
             return replace(found, masking=(*found.masking, step))
     source, factor = _scaling(node) or (node.operands[0] if node.operands else value, None)
     is_step = factor or node.op == "Tanh" or _is_view(node) or _is_idle_cast(node)
@@ -102,10 +102,11 @@ def _maskings(node: Node) -> list[tuple[Value, Masking]]:
     return [(arms[1 - at], Masking(test, arms[at], not at)) for at in fills]
 
 
-def _stretches(mask: Value, shape: Shape) -> bool:
-    if mask.shape is None or len(mask.shape) > len(shape):
+def stretches(other: Shape | None, shape: Shape) -> bool:
+    """Whether broadcasting against the other may add an axis to the shape, or grow one that is fixed at 1."""
+    if other is None or len(other) > len(shape):
         return True
-    return any(own == 1 and size != 1 for size, own in zip(mask.shape[::-1], shape[::-1]))
+    return any(own == 1 and size != 1 for size, own in zip(other[::-1], shape[::-1]))
 
 
 def _scaling(node: Node) -> tuple[Value, float] | None:
@@ -131,6 +132,17 @@ def heads_of(value: Value, rw: Rewriter, *, is_key: bool = False, scaled: bool =
         else:
             break
     return heads
+
+
+def unwidened(x: Value, dtype: DType, rw: Rewriter, depth: int = 2 * DEPTH) -> Value | None:
+    """x in a narrower dtype, if it was cast from that and has only been moved about since."""
+    if x.dtype == dtype:
+        return x
+    node = rw.producer(x, "Cast", "Transpose", *VIEWS) if depth else None
+    if node is None or node.op == "Cast":
+        return node.operands[0] if node and node.operands[0].dtype == dtype else None
+    source = unwidened(node.operands[0], dtype, rw, depth - 1)
+    return source and with_attrs(rw, node, [source, *node.inputs[1:]]).output
 
 
 def _unrepeated(node: Node, axis: int, rw: Rewriter) -> Value | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from npulab.ir import Node, Value
 from npulab.ir.core.dtypes import REALS
 from npulab.passes.graph.formulas import Reduction, lines_up, node_product, reduction, unviewed
-from npulab.passes.graph.matching import scalar
+from npulab.passes.graph.matching import WIDE_FLOATS, scalar
 from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
@@ -35,18 +35,28 @@ def _plain_form(node: Node, rw: Rewriter) -> Reduction | None:
     if not found or found.coefficient != 1 or sorted(exponent for _, exponent in found.factors) != [-1, 1]:
         return None
     (total, _), (powers, _) = sorted(found.factors, key=lambda factor: factor[1])
-    summed = reduction(total, "ReduceSum", rw)
+    summed = _sum(total, rw)
     return _shifted(summed, rw) if summed and summed.source is powers and lines_up(total, summed) else None
 
 
 def _log_form(node: Node, rw: Rewriter) -> Reduction | None:
     shifted, log_total = node.operands
     log = rw.producer(unviewed(log_total, rw), "Log")
-    summed = log and reduction(log.operands[0], "ReduceSum", rw)
+    summed = log and _sum(log.operands[0], rw)
     exp = summed and rw.producer(summed.source, "Exp")
     return (
         _shifted(summed, rw) if summed and exp and exp.operands[0] is shifted and lines_up(log_total, summed) else None
     )
+
+
+def _sum(total: Value, rw: Rewriter) -> Reduction | None:
+    """JAX adds 16-bit numbers up in float32, and rounds the sum."""
+    rounding = rw.producer(unviewed(total, rw), "Cast")
+    summed = reduction(rounding.operands[0] if rounding else total, "ReduceSum", rw)
+    if not rounding or not summed:
+        return summed
+    widening = rw.producer(summed.source, "Cast") if summed.source.dtype in WIDE_FLOATS else None
+    return widening and summed._replace(source=widening.operands[0])
 
 
 def _shifted(summed: Reduction, rw: Rewriter) -> Reduction | None:
