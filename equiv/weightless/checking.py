@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from npulab.equiv import tuning
@@ -17,13 +17,14 @@ from npulab.equiv.inputs.task import Task
 from npulab.equiv.levels.holders import in_holders
 from npulab.equiv.levels.memory import by_addresses
 from npulab.equiv.numeric.band import FAINT
+from npulab.equiv.numeric.deadline import OutOfTimeError
 from npulab.equiv.numeric.judge import Rules
 from npulab.equiv.numeric.terms import Side, Terms
 from npulab.equiv.verdict import Coverage, Verdict
 from npulab.equiv.weightless.draws import with_draws
 from npulab.equiv.weightless.filling import filled, largest_tensor, unfactored
 from npulab.equiv.weightless.guessing import Guesses
-from npulab.equiv.weightless.parts import Part, in_context, part_of
+from npulab.equiv.weightless.parts import Part, feeding_weights, in_context, part_of
 from npulab.equiv.weightless.sources import dequantized, from_sources, numbered, unknown_weight
 from npulab.equiv.weightless.whole import Whole, first_evidence, given_sizes, samples_with
 from npulab.interp.step.nodes import require_implemented
@@ -99,8 +100,8 @@ class WeightlessCheck:
         while True:
             cleared: list[tuple[Part, Verdict]] = []
             for region in alignment.regions:
-                is_grown = cause and _overlap(region, cause[0])
-                part, verdict = self._decided(region, alignment, guesses, cause[2] if cause and is_grown else None)
+                is_grown = bool(cause and _overlap(region, cause[0]))
+                part, verdict = self._decided(region, alignment, guesses, is_grown)
                 if verdict.status != "equivalent":
                     break
                 cleared.append((part, verdict))
@@ -111,7 +112,7 @@ class WeightlessCheck:
             if not verdict.difference:
                 return _in_a_region(cause[2])
             if region.is_output or growths == tuning.WIDENINGS:
-                return self._confirmed(*cause[1:])
+                return self._confirmed(*cause[1:], feeding_weights(cause[0], guesses.weights))
             alignment, growths = alignment.widened(self._like(region, alignment)), growths + 1
 
     def _like(self, region: Region, alignment: Alignment) -> Iterator[Region]:
@@ -124,11 +125,9 @@ class WeightlessCheck:
     def _part(self, region: Region, alignment: Alignment) -> Part:
         return part_of(region.pair, alignment, self.settings.ranges or {})
 
-    def _decided(
-        self, region: Region, alignment: Alignment, guesses: Guesses, cause: Verdict | None
-    ) -> tuple[Part, Verdict]:
+    def _decided(self, region: Region, alignment: Alignment, guesses: Guesses, is_grown: bool) -> tuple[Part, Verdict]:
         """On any values of its leaves; or else on those that the ops before it can give."""
-        known = (cause.counterexample if cause is not None else None) or {}
+        known = [each.counterexample for each in self._verdicts.values() if is_grown and each.counterexample]
         verdict = self._verdict_on(part := self._part(region, alignment), known)
         if verdict.status == "equivalent" and verdict.accuracy_loss < tuning.LARGE_ACCURACY_LOSS:
             return part, verdict
@@ -139,7 +138,7 @@ class WeightlessCheck:
         is_better = placed.status == "equivalent" or (placed.status, verdict.status) == ("different", "inconclusive")
         return (grown, placed) if is_better else (part, verdict)
 
-    def _verdict_on(self, part: Part, known: Mapping[str, Array]) -> Verdict:
+    def _verdict_on(self, part: Part, known: Sequence[Mapping[str, Array]]) -> Verdict:
         if time.monotonic() > self.deadline:
             done = f"after {len(self._verdicts)} distinct regions"
             return Verdict("inconclusive", f"the budget of {self.settings.budget or 0:g} s ran out {done}")
@@ -151,8 +150,8 @@ class WeightlessCheck:
                 self._verdicts[part.form] = Verdict("inconclusive", f"{at or 'it'} is too large to run: {error}")
         return self._verdicts[part.form]
 
-    def _compared(self, part: Part, known: Mapping[str, Array]) -> Verdict:
-        """`known` holds the values on which it differed before it grew. They are tried again."""
+    def _compared(self, part: Part, known: Sequence[Mapping[str, Array]]) -> Verdict:
+        """`known` holds values on which it differed before it grew. They come first: a large part gets few probes."""
         graphs = filled(part.before, part.after, self.settings.seed, probed=True)
         both, symbols = (graphs.before, graphs.after), symbols_of(part.before.inputs)
         if (largest := max(largest_tensor(graph, {}) for graph in both)) > tuning.LARGEST_TENSOR:
@@ -165,7 +164,9 @@ class WeightlessCheck:
             shapes, None, {**part.ranges, **graphs.ranges}, self.settings.seed, self.settings.budget, limits
         )
         task = Task.apart(*both, settings, self.rules)
-        if evidence := known and first_evidence(task, samples_with(task, known), FAINT):
+        names = {value.name for value in part.before.inputs}
+        again = (sample for found in known[::-1] if names & found.keys() for sample in samples_with(task, found))
+        if evidence := first_evidence(task, again, FAINT):
             return Verdict("inconclusive", "it still differs", difference=evidence.finding.difference)
         verdict = compare(task, deadline=self.deadline, progress=self.progress)
         if OUT_OF_REACH in verdict.notes and part.has_weights:
@@ -173,10 +174,12 @@ class WeightlessCheck:
             verdict = Verdict("inconclusive", reason)
         return replace(verdict, location=unfactored(verdict.location, graphs))
 
-    def _confirmed(self, part: Part, suspect: Verdict) -> Verdict:
+    def _confirmed(self, part: Part, suspect: Verdict, feeding: Collection[str]) -> Verdict:
         try:
-            verdict = self.whole.showing(suspect, part.before)
+            verdict = self.whole.showing(suspect, part.before, feeding)
             why = "no graph inputs and made-up weights were found that take it to the outputs"
+        except OutOfTimeError:
+            verdict, why = None, f"the budget of {self.settings.budget or 0:g} s ran out before the outputs showed it"
         except LimitError as error:
             verdict, why = None, f"the whole graphs cannot be run to confirm it: {error}"
         if verdict is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -31,11 +31,11 @@ class Draw:
     kind: Literal["matrix", "table", "signed", "positive", "codes", "indices", "selection"]
     size: float = 1.0
 
-    def array(self, tensor: TensorType, rng: np.random.Generator, gain: float = 1.0) -> Array:
+    def array(self, tensor: TensorType, rng: np.random.Generator) -> Array:
         shape = tensor.static_shape
         numbers: Any
         if self.kind in ("matrix", "table"):
-            numbers = rng.standard_normal(shape, np.float32) * np.float32(self.size * gain)
+            numbers = rng.standard_normal(shape, np.float32) * np.float32(self.size)
         elif self.kind in ("signed", "positive"):
             numbers = (rng.random(shape, np.float32) + 0.5) * np.float32(self.size)
             numbers = numbers * rng.choice(np.array([-1, 1], np.int8), shape) if self.kind == "signed" else numbers
@@ -68,6 +68,17 @@ def with_draws(before: Graph, after: Graph) -> tuple[Graph, Graph]:
         return replace(value, marks={DRAW: _chosen(value, asked.get(value.identity, []))}) if value.identity else value
 
     return everywhere(before, marked), everywhere(after, marked)
+
+
+def scaled(graph: Graph, weights: Collection[str], gain: float) -> Graph:
+    """With the floats among these weights made up so many times as large."""
+
+    def marked(value: Value) -> Value:
+        if value.identity not in weights or value.dtype not in dtypes.FLOATS:
+            return value
+        return replace(value, marks={DRAW: replace(value.marks[DRAW], size=value.marks[DRAW].size * gain)})
+
+    return everywhere(graph, marked)
 
 
 def _chosen(weight: Value, asked: list[Draw]) -> Draw:

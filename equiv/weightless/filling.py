@@ -30,9 +30,9 @@ class Filled:
     ranges: Ranges
 
 
-def filled(before: Graph, after: Graph, seed: int, gain: float = 1.0, probed: bool = False) -> Filled:
-    """`gain` scales the matrices. With `probed`, small weights become inputs that have the made-up numbers as their
-    defaults, so that trials also give them zeros, ties and thresholds. Both graphs must then know them by one name.
+def filled(before: Graph, after: Graph, seed: int, probed: bool = False) -> Filled:
+    """With `probed`, small weights become inputs that have the made-up numbers as their defaults, so that trials also
+    give them zeros, ties and thresholds. Both graphs must then know them by one name.
     Raises LimitError where they do not fit.
     """
     graphs = factored(before, after)
@@ -40,7 +40,7 @@ def filled(before: Graph, after: Graph, seed: int, gain: float = 1.0, probed: bo
         largest = max((value for graph in graphs for value in lacking_data(graph)), key=lambda value: value.type.size)
         raise LimitError(f"{count:,} numbers would have to be made up, {largest.type.size:,} for {largest.name!r}")
     weights = {value.identity: value for graph in graphs[::-1] for value in lacking_data(graph)}
-    arrays = {identity: _drawn(weight, seed, gain) for identity, weight in weights.items()}
+    arrays = {identity: _drawn(weight, seed) for identity, weight in weights.items()}
     bodies = (body for graph in graphs for node in graph.nodes for body in node.subgraphs.values())
     inner = {value.identity for body in bodies for value in lacking_data(body)}
     free = {
@@ -70,9 +70,9 @@ def filled(before: Graph, after: Graph, seed: int, gain: float = 1.0, probed: bo
     return Filled(complete(graphs[0]), complete(graphs[1]), reaches)
 
 
-def _drawn(weight: Value, seed: int, gain: float) -> Array:
+def _drawn(weight: Value, seed: int) -> Array:
     rng = np.random.default_rng([seed, zlib.crc32(str(weight.identity).encode())])
-    array: Array = weight.marks[DRAW].array(weight.type, rng, gain)
+    array: Array = weight.marks[DRAW].array(weight.type, rng)
     return array
 
 

@@ -84,3 +84,15 @@ def in_context(region: Region, alignment: Alignment, weights: Collection[Term]) 
         latest = {term for step in made.values() if not has_trait(step.node, Trait.SHAPE_ONLY) for term in step.reads}
     ends = [*pair.before, *pair.after]
     return Pair(pair.before, pair.after, set(cone(ends, lambda t: t in alignment.from_data and t not in inner)[1]))
+
+
+def feeding_weights(region: Region, weights: Collection[Term]) -> set[str]:
+    """The identities of the nearest weights on each path into a region."""
+
+    def is_behind_a_weight(term: Term) -> bool:
+        step = term.step
+        return not step or has_trait(step.node, Trait.SHAPE_ONLY) or any(each in weights for each in step.reads)
+
+    steps = filter(None, (term.step for term in cone(region.read_for_values, is_behind_a_weight)[1]))
+    read = [term for step in steps for term in step.reads if term in weights]
+    return {term.value.identity for term in cone(read, lambda term: not term.step)[1] if term.value.identity}

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -17,9 +16,10 @@ from npulab.equiv.inputs.settings import Settings
 from npulab.equiv.inputs.sizes import Sizes, sizes_from, symbols_of
 from npulab.equiv.inputs.task import Task
 from npulab.equiv.numeric.band import VISIBLE, relative_error
-from npulab.equiv.numeric.deadline import OutOfTimeError, until
+from npulab.equiv.numeric.deadline import until
 from npulab.equiv.numeric.judge import Rules
 from npulab.equiv.verdict import Verdict
+from npulab.equiv.weightless.draws import scaled
 from npulab.equiv.weightless.filling import Filled, filled, largest_tensor, unfactored
 from npulab.equiv.witness.lift import overlaid
 from npulab.ir import Array, Graph
@@ -36,30 +36,34 @@ class Whole:
 
     def side_by_side(self) -> Verdict:
         """On ordinary inputs and the user's own. Raises LimitError where the graphs are too large even so."""
-        graphs, task = self._task(1.0)
+        graphs, task = self._task()
         if task.whole.before != task.whole.after and task.pool.refusal:
             raise LimitError(f"the first graph ran on no input tried: {task.pool.refusal}")
         verdict = compare_ends(task, self.deadline)
         return _on_made_up(replace(verdict, location=unfactored(verdict.location, graphs)), graphs)
 
-    def showing(self, suspect: Verdict, part: Graph) -> Verdict | None:
-        """The verdict, if graph inputs and weights are found on which a region's difference reaches the outputs."""
-        with suppress(OutOfTimeError), until(self.deadline):
-            for gain in tuning.WEIGHT_GAINS:
-                graphs, task = self._task(gain)
+    def showing(self, suspect: Verdict, part: Graph, feeding: Collection[str]) -> Verdict | None:
+        """The verdict, if graph inputs and weights are found on which a region's difference reaches the outputs.
+
+        `feeding` names the weights that decide how large the region's operands are. Raises OutOfTimeError.
+        """
+        with until(self.deadline):
+            for gain in tuning.WEIGHT_GAINS if feeding else (1.0,):
+                graphs, task = self._task(feeding, gain)
                 if task.pool.refusal:
                     continue
                 samples = chain(task.pool.everyday, samples_with(task, suspect.counterexample or {}, part))
                 if evidence := first_evidence(task, samples, VISIBLE):
                     return _on_made_up(_different(task, evidence, suspect), graphs)
-                is_cheap = task.work(task.whole)(task.pool.small.case.sizes) < tuning.HEAVY_RUN
-                if is_cheap and (searched := compare(task, deadline=self.deadline)).status == "different":
-                    return _on_made_up(replace(searched, location=unfactored(searched.location, graphs)), graphs)
+            graphs, task = self._task()
+            is_cheap = not task.pool.refusal and task.work(task.whole)(task.pool.small.case.sizes) < tuning.HEAVY_RUN
+            if is_cheap and (searched := compare(task, deadline=self.deadline)).status == "different":
+                return _on_made_up(replace(searched, location=unfactored(searched.location, graphs)), graphs)
         return None
 
-    def _task(self, gain: float) -> tuple[Filled, Task]:
+    def _task(self, weights: Collection[str] = (), gain: float = 1.0) -> tuple[Filled, Task]:
         """Without the user's samples and main size, where those are too dear."""
-        graphs = filled(self.before, self.after, self.settings.seed, gain)
+        graphs = filled(scaled(self.before, weights, gain), scaled(self.after, weights, gain), self.settings.seed)
         for settings in (self.settings, replace(self.settings, shapes=None, inputs=None)):
             task = Task.apart(graphs.before, graphs.after, settings, self.rules)
             if all(_is_affordable(task, sizes) for sizes in given_sizes(self.before, settings)):
