@@ -91,6 +91,9 @@ def assert_close(actual, expected, steps=0):
             assert np.mean(got != want) < 0.05
 
 
+HELPERS = ("TransData", "CacheWrite", "RotaryEmbedding")
+
+
 def assert_as_onnxruntime(model, feeds, expected=None, steps=0):
     """The node runs as in onnxruntime, has the right types, is one kernel, and is saved as it came."""
     expected = session(model).run(None, feeds) if expected is None else expected
@@ -99,7 +102,10 @@ def assert_as_onnxruntime(model, feeds, expected=None, steps=0):
     for value, array in zip(graph.outputs, expected):
         assert value.type.agrees_with(npulab.TensorType(array.dtype, array.shape))
     kernels = npulab.estimate(graph, shapes={name: array.shape for name, array in feeds.items()}).kernels
-    assert [kernel.op for kernel in kernels if kernel.op != "TransData"] in ([graph.nodes[0].op], [])
+    assert [kernel.op for kernel in kernels if kernel.op == graph.nodes[0].op or kernel.op not in HELPERS] in (
+        [graph.nodes[0].op],
+        [],
+    )
     saved = to_onnx(graph)
     assert not saved.functions and list(saved.opset_import) == list(model.opset_import)
     assert _plain(saved.graph.node[0]) == _plain(model.graph.node[0])

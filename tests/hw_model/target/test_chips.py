@@ -139,7 +139,7 @@ def test_trust_follows_chip_kind_and_dtype(tmp_path):
     assert measured.level == "measured" and 0 < measured.median_error < measured.p90_error
     (tmp_path / "910b2.toml").write_text('base = "910b2"\ncube_cores = 4')
     for unsure in (
-        trust("MatMul", *square, dtype="float32"),
+        trust("MatMul", *square, dtype="float32", chip="950pr"),
         trust("MatMul", *square, dtype="float16", chip="310p"),
         trust("MatMul", *square, dtype="bfloat16", chip="950pr"),
         trust("MatMul", *square, dtype="bfloat16", chip="910b2,l2_bytes=1MiB"),

@@ -107,7 +107,12 @@ def test_rows_with_special_values_come_out_as_in_onnxruntime():
 def test_empty_tensors_come_out_as_in_onnxruntime(mode):
     empty = floats(2, 0)
     cases = [
-        *(case(op, empty, [axis]) for op in OPS if op.startswith("Reduce") and op != "ReduceScatter" for axis in (0, 1)),
+        *(
+            case(op, empty, [axis])
+            for op in OPS
+            if op.startswith("Reduce") and op != "ReduceScatter"
+            for axis in (0, 1)
+        ),
         *(case(op, empty) for op in ("Softmax", "LogSoftmax", "Hardmax", "ArgMax", "Exp", "Transpose", "Trilu")),
         case("Add", empty, floats(1)),
         case("MatMul", empty, floats(0, 3)),
