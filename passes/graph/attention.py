@@ -8,13 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from npulab.ir import Dim, Graph, Node, Value, dims
+from npulab.ir import Dim, DType, Graph, Node, Value, dims
 from npulab.ir.contrib.heads import TOKENS_AND_HEADS
 from npulab.ir.contrib.parts import cast
 from npulab.ir.core import dtypes
 from npulab.ir.tile_program.ops import accumulator_dtype
 from npulab.passes.base import Context
-from npulab.passes.graph.attention_masks import is_additive, mask_of, seen_keys
+from npulab.passes.graph.attention_masks import (
+    ABSORBING,
+    HIDING,
+    Masking,
+    is_additive,
+    mask_of,
+    seen_keys,
+    with_fills_in,
+)
 from npulab.passes.graph.attention_pieces import Heads, Scores, heads_of, scores_of, softmax_of, stretches, unwidened
 from npulab.passes.graph.matching import reshape_target
 from npulab.passes.graph.reshapes import Reshapes
@@ -36,8 +44,8 @@ class Attention(TensorRewrite):
     name = "attention"
     repeats = False
     changes_special_values = True  # a query that sees no key gives zeros, where the pieces give NaN
-    # As a vendor's compiler does: round float32 queries, keys and masks to the values' 16 bits, and take float16's
-    # lowest number for minus infinity. Neither is the same function, so this is for costing.
+    # As a vendor's compiler does: compute in 16 bits wherever one of the products does, and take a mask's -1e4 or
+    # -1e9 for minus infinity. Neither is the same function, so this is for costing.
     narrows_scores: bool = False
 
     def run(self, graph: Graph, context: Context) -> Graph:
@@ -54,7 +62,12 @@ class Attention(TensorRewrite):
             return None
         widening = rw.producer(softmax.operands[0], "Cast", sole_use=True)
         scores = scores_of((widening or softmax).operands[0], rw)
-        if not scores or scores.product.output.dtype not in (node.output.dtype, accumulator_dtype(node.output.dtype)):
+        if not scores:
+            return None
+        dtype, scored = node.output.dtype, scores.product.output.dtype
+        if self.narrows_scores and dtype == accumulator_dtype(scored):
+            dtype = scored  # Flax widens the values to meet the weights of a float32 softmax
+        if scored not in (dtype, accumulator_dtype(dtype)):
             return None
         if stretches(node.output.shape and node.output.shape[:-2], (scores.product.operands[0].shape or ())[:-2]):
             return None  # the op has a result for each query, and broadcasts no query to fit
@@ -64,15 +77,15 @@ class Attention(TensorRewrite):
             return None
         if is_viewed and weights.shape != scores.product.output.shape:
             return None
-        precision = None if softmax.output.dtype == node.output.dtype else dtypes.CODES[softmax.output.dtype]
+        precision = None if softmax.output.dtype == dtype else dtypes.CODES[softmax.output.dtype]
         try:
             attrs = {"softmax_precision": precision, "softcap": scores.softcap}
-            return _fused(node, scores, attrs, self.narrows_scores, rw)
+            return cast(rw, _fused(node, scores, dtype, attrs, self.narrows_scores, rw), node.output.dtype)
         except _NoForm:
             return None
 
 
-def _fused(node: Node, scores: Scores, attrs: dict[str, Any], narrows: bool, rw: Rewriter) -> Value:
+def _fused(node: Node, scores: Scores, dtype: DType, attrs: dict[str, Any], narrows: bool, rw: Rewriter) -> Value:
     folding = _folding(scores)
     query, key, value = (*scores.product.operands, node.operands[1])
     if node.output.rank == 3:
@@ -95,7 +108,7 @@ def _fused(node: Node, scores: Scores, attrs: dict[str, Any], narrows: bool, rw:
     )
     if are_sequences:
         attrs |= {"q_num_heads": heads, "kv_num_heads": groups}
-    q, k = (each._replace(source=_in_dtype_of(value, each.source, narrows, rw)) for each in (q, k))
+    q, k, v = (each._replace(source=_in_dtype(each.source, dtype, narrows, rw)) for each in (q, k, v))
     operands = [_as_sequence(each, rw) if are_sequences else _as_heads(each, rw) for each in (q, k, v)]
     name = "".join(node.name.rpartition("/")[:2]) + "attention"  # in the layer of its pieces
     mask = _mask(scores, folding, operands, attrs, narrows, rw)
@@ -142,13 +155,13 @@ def _reshaped(x: Value, shape: Sequence[Dim], rw: Rewriter) -> Value:
     return rw.add("Reshape", [x, target[0]], {"allowzero": target[1]}).output
 
 
-def _in_dtype_of(value: Value, x: Value, narrows: bool, rw: Rewriter) -> Value:
+def _in_dtype(x: Value, dtype: DType, narrows: bool, rw: Rewriter) -> Value:
     """JAX widens 16-bit queries and keys for their product. The op does that itself."""
-    if narrow := unwidened(x, value.dtype, rw):
+    if narrow := unwidened(x, dtype, rw):
         return narrow
     if not narrows:
         raise _NoForm
-    return cast(rw, x, value.dtype)
+    return cast(rw, x, dtype)
 
 
 def _as_heads(heads: Heads, rw: Rewriter) -> Value:
@@ -173,19 +186,20 @@ def _mask(
     rw: Rewriter,
 ) -> Value | None:
     """The op's mask, which layers share. What it means goes into `attrs`."""
-    if not scores.masking or _is_implied(scores, folding, attrs, narrows, rw):
+    hidden, dtype = HIDING if narrows else ABSORBING, operands[0].dtype
+    if not scores.masking or _is_implied(scores, folding, attrs, hidden, rw):
         return None
-    if not all(map(is_additive, scores.masking)):
+    if not all(is_additive(step, hidden) for step in scores.masking):
         raise _NoForm
     assert rw.context.allowance is not None
     opset = rw.context.allowance.opsets.first
     attrs["broadcasts_mask"] = int(opset < 24)
     steps = tuple((value.name, fill and fill.data.tobytes(), swap) for value, fill, swap in scores.masking)  # type: ignore[union-attr]
-    made, key = rw.once(_masks_made), (steps, scores.shape, folding)
+    made, key = rw.once(_masks_made), (steps, scores.shape, folding, dtype)
     if key not in made or None in scores.shape or not rw.is_live(made[key]):
         mask = mask_of(scores.masking, rw)
-        if mask.dtype != dtypes.BOOL and (opset or narrows):  # ONNX wants it in the dtype of the queries
-            mask = _in_dtype_of(operands[0], mask, narrows, rw)
+        if mask.dtype not in (dtypes.BOOL, dtype) and (opset or narrows):  # ONNX wants it in the dtype of the queries
+            mask = cast(rw, mask, dtype) if narrows else mask_of(_narrowed(scores.masking, dtype, rw), rw)
         if folding:
             shape = ((1,) * 5 + (mask.shape or ()))[-5:]
             if (shape[1], shape[folding[0]]) != (1, 1):
@@ -199,15 +213,22 @@ def _mask(
     return made[key]
 
 
+def _narrowed(steps: Sequence[Masking], dtype: DType, rw: Rewriter) -> list[Masking]:
+    """The same masking in 16 bits, which hold one widened bias but not the sum of two."""
+    filled = with_fills_in(dtype, steps, rw)
+    if not filled or sum(step.fill is None for step in steps) > 1:
+        raise _NoForm
+    return [step if step.fill else Masking(_in_dtype(step.value, dtype, False, rw)) for step in filled]
+
+
 def _is_implied(
-    scores: Scores, folding: tuple[int, int] | None, attrs: dict[str, Any], narrows: bool, rw: Rewriter
+    scores: Scores, folding: tuple[int, int] | None, attrs: dict[str, Any], hidden: float, rw: Rewriter
 ) -> bool:
     """Whether the only mask hides nothing, or just the future.
 
     Beside padding, a causal mask must stay: a query that sees no key then weighs all keys alike, the later ones too.
     """
-    dtype = scores.product.output.dtype if narrows else dtypes.FLOAT32
-    seen = seen_keys(scores.masking[0], dtype, rw) if len(scores.masking) == 1 else None
+    seen = seen_keys(scores.masking[0], hidden, rw) if len(scores.masking) == 1 else None
     if seen is None or seen.all():
         return seen is not None
     seen = seen.reshape((1,) * (len(scores.shape) - seen.ndim) + seen.shape)

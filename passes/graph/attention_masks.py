@@ -15,7 +15,9 @@ from npulab.passes.graph.matching import scalar
 from npulab.passes.rewrite import Rewriter
 
 # A score is lost in a sum with this, in float64 too.
-_ABSORBING = 1e30
+ABSORBING = -1e30
+# A score of a usual size has no weight left after a sum with this, though it is not lost.
+HIDING = -1e3
 _MOST_ELEMENTS = 2**26
 _DEPTH = 24
 
@@ -28,9 +30,19 @@ class Masking(NamedTuple):
     is_swapped: bool = False
 
 
-def is_additive(step: Masking) -> bool:
-    """Whether adding the fill is as good as putting it in a score's place, even in a row that is all masked."""
-    return step.fill is None or scalar(step.fill) <= -_ABSORBING
+def is_additive(step: Masking, hidden: float) -> bool:
+    """Whether adding the fill is as good as putting it in a score's place."""
+    return step.fill is None or scalar(step.fill) <= hidden
+
+
+def with_fills_in(dtype: DType, steps: Sequence[Masking], rw: Rewriter) -> list[Masking] | None:
+    """The steps with their fills rounded, if each still absorbs a score and no two that differed have met."""
+    lowest = float(dtypes.info(dtype).min)
+    fills = {scalar(step.fill) for step in steps if step.fill}
+    rounded = {fill: np.array(fill if fill == -math.inf else max(fill, lowest), dtype) for fill in fills}
+    if len({float(each) for each in rounded.values() if float(each) <= ABSORBING}) < len(fills):
+        return None
+    return [step._replace(fill=step.fill and rw.constant(rounded[scalar(step.fill)])) for step in steps]
 
 
 def mask_of(steps: Sequence[Masking], rw: Rewriter) -> Value:
@@ -48,14 +60,13 @@ def mask_of(steps: Sequence[Masking], rw: Rewriter) -> Value:
     return total  # type: ignore[no-any-return]
 
 
-def seen_keys(step: Masking, dtype: DType, rw: Rewriter) -> Array | None:
+def seen_keys(step: Masking, hidden: float, rw: Rewriter) -> Array | None:
     """Which scores a step leaves as they are, if that is the same in every run, and it puts all others out of sight."""
-    array, hidden = _known(step.value, rw), -min(_ABSORBING, float(dtypes.info(dtype).max) / 2)
-    if array is None:
+    if (array := _known(step.value, rw)) is None:
         return None
     if step.fill:
         return array != step.is_swapped if scalar(step.fill) <= hidden else None
-    return array == 0 if ((array == 0) | (array <= hidden)).all() else None
+    return array == 0 if ((array == 0) | (array <= np.float32(hidden))).all() else None
 
 
 def _sliced(node: Node, x: Array, starts: Array, ends: Array, axes: Any = None, steps: Any = None) -> Array | None:

@@ -138,9 +138,12 @@ def unwidened(x: Value, dtype: DType, rw: Rewriter, depth: int = 2 * DEPTH) -> V
     """x in a narrower dtype, if it was cast from that and has only been moved about since."""
     if x.dtype == dtype:
         return x
-    node = rw.producer(x, "Cast", "Transpose", *VIEWS) if depth else None
-    if node is None or node.op == "Cast":
-        return node.operands[0] if node and node.operands[0].dtype == dtype else None
+    # The rewriter does not yet count this rule's own views among its producers.
+    node = rw.producer(x) or next((each for each in rw.nodes if x in each.outputs), None)
+    if not node or not depth or node.op not in ("Cast", "Transpose", *VIEWS):
+        return None
+    if node.op == "Cast":
+        return node.operands[0] if node.operands[0].dtype == dtype else None
     source = unwidened(node.operands[0], dtype, rw, depth - 1)
     return source and with_attrs(rw, node, [source, *node.inputs[1:]]).output
 

@@ -1,9 +1,11 @@
 """The pieces of an attention become the op, and onnxruntime computes from it what it did from them."""
 
 import math
+import warnings
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 import pytest
@@ -132,6 +134,48 @@ QUERIES, KEYS = (2, 5, 6, 8), (2, 5, 2, 8)
 def test_jax_and_flax(function, examples, is_causal, groups):
     (node,) = attentions(recovered(npulab.from_jax(function, *arrays(*examples))))
     assert (node.attrs["is_causal"], node.attrs["kv_num_heads"] or node.operands[1].shape[1]) == (is_causal, groups)
+
+
+@pytest.mark.parametrize(
+    ("function", "examples"),
+    [
+        (lambda q, k: jax.nn.dot_product_attention(q, k, k, is_causal=True), (QUERIES, KEYS)),
+        (lambda q, m: jax.nn.dot_product_attention(q, q, q, mask=m > 0.7), (QUERIES, (2, 1, 5, 5))),
+        (lambda q, k, b: jax.nn.dot_product_attention(q, k, k, b, is_causal=True), (QUERIES, KEYS, (1, 6, 5, 5))),
+    ],
+)
+def test_jax_in_bfloat16_with_rows_that_see_no_key(function, examples):
+    rng = np.random.default_rng(0)
+    given = [rng.normal(size=shape).astype(jnp.bfloat16) for shape in examples]
+    graph = npulab.optimize(npulab.from_jax(function, *given), strict=True).graph
+    (node,) = attentions(graph)
+    assert {value.dtype.name for value in node.operands} == {"bfloat16"}
+    (found,) = npulab.run(graph, {value.name: array for value, array in zip(graph.inputs, given)}).values()
+    np.testing.assert_allclose(np.float32(found), np.float32(function(*given)), atol=0.02)
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9])
+@pytest.mark.parametrize("kept", [lambda b: ~future(64), lambda b: b.input("kept", "bool", (64, 64))])
+def test_the_compiled_price_does_not_depend_on_the_number_that_hides_a_key(kept, fill):
+    graphs = (layer(lambda b, s, x=x: b.op("Where", kept(b), s, x), tokens=64) for x in (fill, LOWEST))
+    found, wanted = (npulab.estimate(graph, compiled=True) for graph in graphs)
+    assert attentions(found.graph) and found.latency_us == wanted.latency_us
+
+
+def test_flax_with_a_float32_softmax_is_priced_as_one_16_bit_kernel():
+    x = np.zeros(QUERIES, jnp.bfloat16)
+    graph = npulab.from_jax(lambda x: nn.dot_product_attention(x, x, x, force_fp32_for_softmax=True), x)
+    (kernel,) = (each for each in npulab.estimate(graph, compiled=True).kernels if each.kind in ("attention", "matmul"))
+    assert (kernel.kind, kernel.cost.work.dtype.name) == ("attention", "bfloat16")
+
+
+def test_a_constant_float16_mask_is_read_without_a_warning():
+    text = """g (float16[1, 2, 8] q, float16[1, 8, 2] k, float16[1, 2, 4] v) => (float16[1, 2, 4] y) {
+      m = Constant<value = float16[2, 2] {0, 64512, 0, 0}>()
+      p = MatMul(q, k) a = Add(p, m) w = Softmax(a) y = MatMul(w, v) }"""
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        (node,) = attentions(npulab.optimize(npulab.load(parse(23, text))).graph)
+    assert node.attrs["is_causal"]
 
 
 def test_flax_multi_head_attention_is_its_projections_and_the_op():
