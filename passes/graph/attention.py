@@ -89,8 +89,8 @@ def _fused(node: Node, scores: Scores, dtype: DType, attrs: dict[str, Any], narr
     folding = _folding(scores)
     query, key, value = (*scores.product.operands, node.operands[1])
     if node.output.rank == 3:
-        key, value = (rw.op("Unsqueeze", each, [1]) for each in (key, value))
-    q = heads_of(_unfolded(query, scores, folding, rw), rw, shared=False)
+        query, key, value = (_with_heads(each, scores, rw) for each in (query, key, value))
+    q = heads_of(_unfolded(query, scores, folding, rw) if folding else query, rw, shared=False)
     k, v = heads_of(key, rw, is_key=True), heads_of(value, rw, scaled=False)
     if k.shape[1] != v.shape[1]:
         k, v = heads_of(key, rw, is_key=True, shared=False), heads_of(value, rw, scaled=False, shared=False)
@@ -116,7 +116,7 @@ def _fused(node: Node, scores: Scores, dtype: DType, attrs: dict[str, Any], narr
     if are_sequences:
         y = rw.op("Transpose", rw.op("Reshape", y, [0, 0, heads, v.shape[3]]), perm=TOKENS_AND_HEADS)
     if node.output.rank == 3:
-        return rw.add("Squeeze", [y, [1]]).output
+        return rw.op("Squeeze", y, [1]) if len(scores.shape) == 3 else _reshaped(y, node.output.shape or (), rw)
     if folding:
         y = _reshaped(y, (*scores.shape[:2], *(scores.shape[axis] for axis in folding), v.shape[3]), rw)
         y = rw.op("Transpose", y, perm=_SWAPPED) if folding == (3, 2) else y
@@ -127,7 +127,7 @@ def _fused(node: Node, scores: Scores, dtype: DType, attrs: dict[str, Any], narr
 def _folding(scores: Scores) -> tuple[int, int] | None:
     """JAX multiplies the heads that share their keys as one matrix. Then: the axes of those heads, and of tokens."""
     product, shape = scores.product.output.shape or (), scores.shape
-    if shape == product:
+    if shape == product or len(product) == 3:
         return None
     if (len(product), len(shape)) != (4, 5) or shape[:2] != product[:2]:
         raise _NoForm
@@ -137,9 +137,17 @@ def _folding(scores: Scores) -> tuple[int, int] | None:
     return 5 - tokens, tokens
 
 
-def _unfolded(query: Value, scores: Scores, folding: tuple[int, int] | None, rw: Rewriter) -> Value:
-    if folding is None:
-        return rw.add("Unsqueeze", [query, [1]]).output if query.rank == 3 else query
+def _with_heads(x: Value, scores: Scores, rw: Rewriter) -> Value:
+    """An operand of rank 3, with the axis of heads that the scores were given, or else with one head."""
+    batch, *rest = x.shape or ()
+    if len(scores.shape) == 3 or batch == 1:
+        return rw.add("Unsqueeze", [x, [1]]).output
+    if batch is None or batch != (scores.product.output.shape or ())[0]:
+        raise _NoForm
+    return _reshaped(x, (*scores.shape[:2], *rest), rw)
+
+
+def _unfolded(query: Value, scores: Scores, folding: tuple[int, int], rw: Rewriter) -> Value:
     return _with_one_axis_of_heads(_reshaped(query, (*scores.shape[:4], (query.shape or ())[3]), rw), folding, rw)
 
 
@@ -194,12 +202,16 @@ def _mask(
     assert rw.context.allowance is not None
     opset = rw.context.allowance.opsets.first
     attrs["broadcasts_mask"] = int(opset < 24)
-    steps = tuple((value.name, fill and fill.data.tobytes(), swap) for value, fill, swap in scores.masking)  # type: ignore[union-attr]
+    steps = tuple((value.name, fill and fill.data.tobytes(), *rest) for value, fill, *rest in scores.masking)  # type: ignore[union-attr]
     made, key = rw.once(_masks_made), (steps, scores.shape, folding, dtype)
     if key not in made or None in scores.shape or not rw.is_live(made[key]):
-        mask = mask_of(scores.masking, rw)
+        masking = [
+            step._replace(value=_with_heads(step.value, scores, rw)) if step.rank == step.value.rank == 3 else step
+            for step in scores.masking
+        ]
+        mask = mask_of(masking, rw)
         if mask.dtype not in (dtypes.BOOL, dtype) and (opset or narrows):  # ONNX wants it in the dtype of the queries
-            mask = cast(rw, mask, dtype) if narrows else mask_of(_narrowed(scores.masking, dtype, rw), rw)
+            mask = cast(rw, mask, dtype) if narrows else mask_of(_narrowed(masking, dtype, rw), rw)
         if folding:
             shape = ((1,) * 5 + (mask.shape or ()))[-5:]
             if (shape[1], shape[folding[0]]) != (1, 1):
@@ -207,8 +219,6 @@ def _mask(
                     raise _NoForm
                 mask = rw.op("Expand", mask, [1, *scores.shape[1:4], 1])
             mask = _with_one_axis_of_heads(_reshaped(mask, ((1,) * 5 + (mask.shape or ()))[-5:], rw), folding, rw)
-        elif scores.product.output.rank == mask.rank == 3:
-            mask = rw.op("Unsqueeze", mask, [1])
         made[key] = _for_runtimes(mask, operands[0], operands[1], rw) if opset else mask
     return made[key]
 

@@ -28,6 +28,7 @@ class Masking(NamedTuple):
     value: Value
     fill: Value | None = None
     is_swapped: bool = False
+    rank: int = 0  # of the scores at this step
 
 
 def is_additive(step: Masking, hidden: float) -> bool:
@@ -51,7 +52,7 @@ def mask_of(steps: Sequence[Masking], rw: Rewriter) -> Value:
         kept = (rw.op("Not", step.value) if step.is_swapped else step.value for step in steps)
         return reduce(partial(rw.op, "And"), kept)
     total: Any = None
-    for value, fill, is_swapped in steps:
+    for value, fill, is_swapped, _ in steps:
         if fill is None:
             total = value if total is None else rw.op("Add", total, value)
         else:

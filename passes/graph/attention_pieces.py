@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from npulab.ir import DType, Node, Shape, Value, dims
+from npulab.ir.core.dtypes import FLOAT32
 from npulab.passes.graph.attention_masks import Masking
 from npulab.passes.graph.formulas import DEPTH, moderate
-from npulab.passes.graph.matching import VIEWS, either_order, known_shape, scalar, with_attrs
+from npulab.passes.graph.matching import HALF_FLOATS, VIEWS, either_order, known_shape, scalar, with_attrs
 from npulab.passes.graph.transposes import permutation
 from npulab.passes.rewrite import Rewriter
 
@@ -18,7 +19,7 @@ from npulab.passes.rewrite import Rewriter
 @dataclass(frozen=True)
 class Scores:
     product: Node
-    shape: Shape  # in which they are masked. It may split the queries into tokens and heads
+    shape: Shape  # in which they are masked. It may split the batch or the queries to give heads an axis
     scale: float = 1
     softcap: float = 0
     masking: tuple[Masking, ...] = ()
@@ -74,18 +75,35 @@ def scores_of(value: Value, rw: Rewriter, depth: int = 2 * DEPTH) -> Scores | No
     if node.op == "MatMul":
         return Scores(node, value.shape)
     for source, step in _maskings(node):
-        if (found := scores_of(source, rw, depth - 1)) and not stretches(step.value.shape, found.shape):
-            return replace(found, masking=(*found.masking, step))
+        if (found := scores_of(source, rw, depth - 1)) and not stretches(step.value.shape, source.shape or ()):
+            return replace(found, masking=(*found.masking, step._replace(rank=len(value.shape))))
     source, factor = _scaling(node) or (node.operands[0] if node.operands else value, None)
-    is_step = factor or node.op == "Tanh" or _is_view(node) or _is_idle_cast(node)
+    is_step = factor or node.op == "Tanh" or _is_view(node) or _is_idle_cast(node) or _widens(node)
     found = scores_of(source, rw, depth - 1) if is_step else None
     if found is None or _is_idle_cast(node):
         return found
+    if _is_view(node) and found.product.output.rank == 3:
+        return _regrouped(found, value.shape)
     if found.masking or (node.op == "Tanh" and found.softcap):
         return None
+    if _widens(node):  # the op keeps its scores in float32 anyway
+        return found
     if factor:  # cap * tanh(scale / cap * x), times the factor
         return replace(found, scale=found.scale * factor, softcap=found.softcap * factor)
     return replace(found, softcap=1) if node.op == "Tanh" else replace(found, shape=value.shape)
+
+
+def _regrouped(scores: Scores, shape: Shape) -> Scores | None:
+    """A bmm has batch and heads on one axis. Models part them for a mask, and may join them again."""
+    flat = scores.product.output.shape or ()
+    if shape == flat:
+        return scores
+    parts_heads = len(shape) == 4 and shape[2:] == flat[1:] and scores.shape in (flat, shape)
+    return replace(scores, shape=shape) if parts_heads else None
+
+
+def _widens(node: Node) -> bool:
+    return node.op == "Cast" and node.operands[0].dtype in HALF_FLOATS and node.output.dtype == FLOAT32
 
 
 def _is_idle_cast(node: Node) -> bool:

@@ -115,6 +115,32 @@ def test_a_model_keeps_its_opset_unless_a_later_one_is_allowed():
     assert attentions(recovered(graph, random_feeds(graph, b=2, s=3, t=5), checked=True, opset=23))
 
 
+@pytest.mark.parametrize("joins_first", [False, True])
+@pytest.mark.parametrize("bias", [(6, 1, 5), (1, 4, 5)])
+@pytest.mark.parametrize("mask", [(2, 1, 4, 5), (3, 1, 5)])
+def test_heads_that_share_an_axis_with_the_batch(mask, bias, joins_first):
+    b = GraphBuilder()
+    shapes = {"q": (6, 4, 8), "k": (6, 8, 5), "v": (6, 5, 7), "bias": bias, "mask": mask}
+    q, k, v, bias, mask = (b.input(name, "float32", shape) for name, shape in shapes.items())
+    scores = b.op("Add", b.op("Reshape", b.op("Add", b.op("MatMul", q, k), bias), [2, 3, 4, 5]), mask)
+    if joins_first:
+        weights = b.op("Softmax", b.op("Add", b.op("Reshape", scores, [6, 4, 5]), bias))
+    else:
+        weights = b.op("Reshape", b.op("Softmax", scores), [6, 4, 5])
+    (node,) = attentions(recovered(b.build(y=b.op("MatMul", weights, v))))
+    assert node.operands[0].shape == (2, 3, 4, 8)
+
+
+def test_scores_that_are_widened_for_their_mask():
+    text = """g (float16[2, 4, 8] q, float16[2, 8, 5] k, float16[2, 5, 7] v, float16[5] m) => (float16[2, 4, 7] y) {
+      p = MatMul(q, k) s = Cast<to = 1>(p) wide = Cast<to = 1>(m) a = Add(s, wide)
+      w = Softmax(a) h = Cast<to = 10>(w) y = MatMul(h, v) }"""
+    graph = npulab.load(parse(23, text))
+    fused, feeds = npulab.optimize(graph, strict=True).graph, random_feeds(graph)
+    assert attentions(fused)
+    np.testing.assert_allclose(*(session(to_onnx(each)).run(None, feeds)[0] for each in (fused, graph)), atol=5e-3)
+
+
 def arrays(*shapes):
     return [np.zeros(shape, np.float32) for shape in shapes]
 
