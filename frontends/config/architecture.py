@@ -40,7 +40,9 @@ _OF_ARITHMETIC = re.compile(
     r"|hidden|kv|layers?|lora|mlp|moe|multiplier|mup|positions?|qk|qkv|residual|rope|rotary|scalar|scale|scaling|sinks?"
     r"|sparse|window|.*norm.*|.*softcap.*|quant.*|compression"
 )
-_HARMLESS = re.compile(r"dropout|pdrop|loss|output|implementation|flash|initializer|version|id")
+_HARMLESS = re.compile(r"dropout|pdrop|loss|implementation|flash|initializer|version|id")
+# These ask for more results. Elsewhere "output" is a part of the model, as in attn_output_gate.
+_EXTRA_RESULTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _NODES_A_LAYER = 16  # at least
 
 
@@ -83,12 +85,12 @@ def read_architecture(config: ConfigLike) -> Architecture:
     family, refused = _FAMILIES[kind], list[str]()
     hidden, heads, depth = map(keys.count, ("hidden_size", "num_attention_heads", "num_hidden_layers"))
     check_node_count(depth * _NODES_A_LAYER)
-    shared = heads if "num_key_value_heads" in items else family.key_value_heads or heads
+    shared = heads if keys.is_null("num_key_value_heads") else family.key_value_heads or heads
     longest = keys.count("max_position_embeddings", default=family.longest)
     model = Architecture(
         name=_name(path) or kind,
         path=path,
-        dtype=keys.text("dtype", "torch_dtype", default="bfloat16"),
+        dtype=keys.text("dtype", "torch_dtype", default="bfloat16").removeprefix("torch."),
         longest=longest,
         vocabulary=keys.count("vocab_size"),
         hidden=hidden,
@@ -152,9 +154,11 @@ def _not_modelled(keys: Keys, kind: str, depth: int, longest: int) -> Iterator[s
         yield "is_causal false"
     is_on, full_layers = keys.flag("use_sliding_window"), keys.count("max_window_layers", default=28, least=0)
     are_all_full = kind in ("qwen2", "qwen3") and (full_layers >= depth or keys.get("layer_types"))
-    window = keys.count("sliding_window", default=4096 * is_on, least=0)
+    window = keys.count("sliding_window", default=0 if keys.is_null("sliding_window") else 4096 * is_on, least=0)
     if (is_on or kind == "llama") and not are_all_full and 0 < window < longest:
         yield f"sliding_window {window}" + " with use_sliding_window" * is_on
+    for key in _EXTRA_RESULTS:
+        keys.get(key)
     for key, item in keys.unread.items():
         words = re.split(r"[\W_]+", str(key).lower())
         if item and any(map(_OF_ARITHMETIC.fullmatch, words)) and not any(map(_HARMLESS.fullmatch, words)):

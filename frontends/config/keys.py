@@ -42,11 +42,16 @@ class Keys:
     def __init__(self, items: Mapping[str, Any], source: str) -> None:
         self.source = source
         self._items = {key: item for key, item in items.items() if item is not None}
+        self._nulls = items.keys() - self._items.keys()
         self._read: set[str] = set()
 
     @property
     def unread(self) -> dict[str, Any]:
         return {key: item for key, item in self._items.items() if key not in self._read}
+
+    def is_null(self, key: str) -> bool:
+        """For the few keys that null turns off, and that have a default where they are absent."""
+        return key in self._nulls
 
     def get(self, *spellings: str, default: Any = None) -> Any:
         self._read.update(spellings)

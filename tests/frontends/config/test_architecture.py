@@ -22,6 +22,7 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
         ("llama", {"quantization_config": {"bits": 4}, "sliding_window": 8}, ["quantization_config", "sliding"]),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, ["use_sliding_window"]),
         ("qwen2", {"layer_types": ["full_attention", "sliding_attention"]}, ["layer_types"]),
+        ("qwen2", {"attn_output_gate": True, "output_multiplier": 0.5}, ["attn_output_gate", "output_multiplier"]),
         ("qwen2", {"mlp_bias": True, "num_experts": 8}, ["mlp_bias", "num_experts"]),
         ("qwen3_moe", {"shared_expert_intermediate_size": 64}, ["shared_expert_intermediate_size"]),
     ],
@@ -52,11 +53,17 @@ def test_keys_that_leave_the_arithmetic_alone_are_passed_over():
     noise = {"use_sliding_window": False, "sliding_window": 4, "max_window_layers": 1, "attention_dropout": 0.1}
     noise |= {"rope_interleaved": False, "rope_scaling": None, "router_aux_loss_coef": 0.1, "unsloth_fixed": True}
     noise |= {"layer_types": ["full_attention"] * 2, "_attn_implementation_autoset": True, "pretraining_tp": 2}
+    noise |= {"output_attentions": True, "output_hidden_states": True}
     assert read_architecture(CONFIGS["qwen2"] | noise) == read_architecture(CONFIGS["qwen2"])
 
 
+def test_a_window_of_null_is_no_window():
+    off = {"use_sliding_window": True, "max_window_layers": 1, "sliding_window": None}
+    assert read_architecture(CONFIGS["qwen2"] | off) == read_architecture(CONFIGS["qwen2"])
+
+
 def test_old_and_new_spellings_mean_the_same():
-    old = {"torch_dtype": "float16", "rope_scaling": {"type": "llama3", **LLAMA3}}
+    old = {"torch_dtype": "torch.float16", "rope_scaling": {"type": "llama3", **LLAMA3}}
     new = {"dtype": "float16", "rope_parameters": {"rope_type": "llama3", "rope_theta": 100, **LLAMA3}}
     new |= {"rope_theta": None, "num_experts": None, "num_local_experts": 4}
     model = read_architecture(CONFIGS["qwen3_moe"] | old)
