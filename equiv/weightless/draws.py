@@ -16,6 +16,7 @@ from npulab.ir.core import dtypes
 from npulab.ir.core.rule_table import RuleTable
 
 DRAW = "draw"  # the mark that a weight has its Draw under
+SUMS = ("Add", "Sub", "Sum")  # the ops for which a weight is a bias
 _BIAS = 0.1
 _STRICTEST = ("positive", "matrix", "table", "signed", "indices")
 
@@ -137,7 +138,7 @@ def _of_layer(node: Node, place: int, graph: Graph) -> Draw | None:
     return Draw("matrix", _per(shape[-1 if is_last else -2]))
 
 
-@DRAWS.of("Add", "Sub", "Sum")
+@DRAWS.of(*SUMS)
 def _of_sum(node: Node, place: int, graph: Graph) -> Draw:
     return Draw("signed", _BIAS)
 

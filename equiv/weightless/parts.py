@@ -11,6 +11,7 @@ from npulab.equiv.align.regions import Alignment, Region
 from npulab.equiv.inputs.settings import Ranges
 from npulab.equiv.numeric.pair import Pair
 from npulab.equiv.numeric.terms import Term, cone
+from npulab.equiv.weightless.draws import SUMS
 from npulab.ir import Graph, Trait, Value, has_trait
 from npulab.ir.analysis.weights import lacking_data
 from npulab.ir.build.builder import Names
@@ -87,12 +88,16 @@ def in_context(region: Region, alignment: Alignment, weights: Collection[Term]) 
 
 
 def feeding_weights(region: Region, weights: Collection[Term]) -> set[str]:
-    """The identities of the nearest weights on each path into a region."""
+    """The identities of the nearest weights on each path into a region. A path goes on past a bias, which alone
+    cannot make a sum small.
+    """
 
     def is_behind_a_weight(term: Term) -> bool:
-        step = term.step
-        return not step or has_trait(step.node, Trait.SHAPE_ONLY) or any(each in weights for each in step.reads)
+        if not (step := term.step) or term in weights or has_trait(step.node, Trait.SHAPE_ONLY):
+            return True
+        return step.node.op not in SUMS and any(each in weights for each in step.reads)
 
-    steps = filter(None, (term.step for term in cone(region.read_for_values, is_behind_a_weight)[1]))
+    passed, ends = cone(region.read_for_values, is_behind_a_weight)
+    steps = (*passed, *filter(None, (term.step for term in ends)))
     read = [term for step in steps for term in step.reads if term in weights]
     return {term.value.identity for term in cone(read, lambda term: not term.step)[1] if term.value.identity}

@@ -149,6 +149,17 @@ def test_the_ops_before_a_region_confine_it_but_weights_do_not(small):
     assert clipped("behind", 5000.0) == "inconclusive"
 
 
+def test_an_epsilon_behind_a_bias_is_confirmed_in_16_bits():
+    table, bias, gain = weights((32, 16), (16,), (16,), dtype="bfloat16")
+
+    def graph(epsilon):
+        b = GraphBuilder()
+        x = b.op("Add", b.op("Gather", table, b.input("ids", "int64", (5,))), bias)
+        return b.build(y=b.op("RMSNormalization", x, gain, epsilon=epsilon))
+
+    assert npulab.check(graph(1e-6), graph(1e-5)).status == "different"
+
+
 def test_a_weight_that_is_a_mask_gets_zeros():
     (mask,) = weights((12, 12))
 
