@@ -19,7 +19,11 @@ from npulab.support.table import Table
 # time, and it differs from one server to the next, so it is taken to be right within a factor only.
 HOST_US = 2000.0
 _HOST_FACTOR = 3.0
-_PARTS = {"matmul": "linear layers", "collective": "collectives", "grouped matmul": "experts", "routing": "experts"}
+_PARTS = {
+    **dict.fromkeys(("matmul", "weight-only matmul"), "linear layers"),
+    **dict.fromkeys(("grouped matmul", "weight-only grouped matmul", "routing"), "experts"),
+    "collective": "collectives",
+}
 
 
 @dataclass(frozen=True, repr=False)

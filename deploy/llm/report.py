@@ -12,7 +12,7 @@ from npulab.hw_model import Chip
 from npulab.support.table import Table
 from npulab.support.text import html_table, printable, spell_bytes, text_table
 
-_WIDTH = 80
+WIDTH = 80
 _FIGURES = (
     *("model", "dtype", "devices", "batch", "prompt", "generate", "prefill_us", "decode_us", "total_us", "interval_us"),
     *("host_us", "tokens_per_s", "weight_bytes", "cache_bytes", "activation_bytes", "peak_bytes", "fits", "max_batch"),
@@ -162,4 +162,4 @@ def _share(row: dict[str, Any]) -> str:
 
 
 def _wrapped(line: str) -> str:
-    return textwrap.fill(printable(line), _WIDTH, subsequent_indent="  ")
+    return textwrap.fill(printable(line), WIDTH, subsequent_indent="  ")

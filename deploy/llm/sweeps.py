@@ -5,17 +5,20 @@ from __future__ import annotations
 import inspect
 import itertools
 import os
+import textwrap
 from collections.abc import Iterable, Mapping
+from html import escape
 from typing import Any
 
 from npulab.deploy.llm.deployment import Deployment
 from npulab.deploy.llm.estimator import estimate_llm, precision_on, priced, whole
+from npulab.deploy.llm.report import WIDTH
 from npulab.frontends.config.architecture import ConfigLike, read_architecture
 from npulab.hw_model import load_chip
 from npulab.hw_model.target.chip import FIGURES
 from npulab.support.errors import InputError, NpulabError
 from npulab.support.table import Table
-from npulab.support.text import spell_bytes
+from npulab.support.text import printable, spell_bytes
 
 RESULTS = ("prefill_us", "decode_us", "tokens_per_s", "peak_bytes", "fits", "max_batch")
 
@@ -27,13 +30,32 @@ class Sweep(Table):
     def settings(self) -> list[str]:
         return [name for name in self.columns if name not in (*RESULTS, "error")]
 
+    def __repr__(self) -> str:
+        notes = (textwrap.fill(note, WIDTH, subsequent_indent="    ") for note in self._footnotes())
+        return "\n".join([super().__repr__(), *notes])
+
+    def _repr_html_(self) -> str:
+        return super()._repr_html_() + "".join(f"<p>{escape(note)}</p>" for note in self._footnotes())
+
+    def _causes(self) -> dict[str, str]:
+        """A mark for each error. They are long and repeat, so they stand once, under the table."""
+        causes = dict.fromkeys(row["error"] for row in self if "error" in row)
+        return {cause: f"[{number}]" for number, cause in enumerate(causes, 1)}
+
+    def _footnotes(self) -> list[str]:
+        return [f"{mark} {printable(cause)}" for cause, mark in self._causes().items()]
+
     def _cells(self) -> tuple[list[str], list[list[str]], str]:
-        columns, cells, sides = super()._cells()
-        for row, line in zip(self, cells):
+        shown = Table({name: item for name, item in row.items() if name != "error"} for row in self)
+        for row, cells in zip(self, shown):
+            if "error" in row:
+                cells[RESULTS[0]] = self._causes()[row["error"]]
+        columns, lines, sides = shown._cells()
+        for row, line in zip(self, lines):
             for place, name in enumerate(columns):
                 if name in row and name.endswith(("_bytes", "_us")):
                     line[place] = spell_bytes(row[name]) if name.endswith("_bytes") else f"{row[name]:,.0f}"
-        return columns, cells, sides
+        return columns, lines, sides
 
 
 def sweep_llm(config: ConfigLike, *, passes: Any = None, **settings: Any) -> Sweep:

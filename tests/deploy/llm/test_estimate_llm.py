@@ -96,6 +96,19 @@ def test_a_sweep_gives_the_estimates_of_its_cases_and_a_plot():
     assert list(line.get_ydata()) == [row["decode_us"] / 1e3 for row in sweep[:2]]
 
 
+def test_a_sweep_prints_each_cause_once_under_its_table():
+    sweep = npulab.sweep_llm(QWEN3_8B, devices=[3, 1], batch=[1, 2])
+    lines = str(sweep).splitlines()
+    assert max(map(len, lines)) <= 80 and lines[1].split() == ["3", "1", "[1]"]
+    assert lines[5].startswith("[1] cannot shard") and str(sweep).count("cannot shard") == 1
+    assert sweep._repr_html_().count("cannot shard") == 1
+
+
+def test_parts_keep_their_names_where_weights_are_quantized():
+    plain, packed = (npulab.estimate_llm(MIXED, "a3", dtype).decode.parts for dtype in ("bfloat16", "w4a16"))
+    assert {row["part"] for row in packed} == {row["part"] for row in plain}
+
+
 def test_a_chip_without_bfloat16_gets_float16_unless_the_type_is_asked_for():
     assert npulab.estimate_llm(SMALL, "310p").dtype == "float16"
     with pytest.raises(npulab.NpulabError, match="bfloat16"):
