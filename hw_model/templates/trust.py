@@ -9,7 +9,7 @@ from functools import lru_cache
 from npulab.hw_model.target.chip import Accuracy, Chip
 from npulab.hw_model.templates.template import template_of
 from npulab.hw_model.templates.work import Work
-from npulab.ir.core.dtypes import CODES
+from npulab.ir.core.dtypes import CODES, FLOAT64
 from npulab.support.text import spell_bytes
 
 WHOLE_MODEL = "model"  # the kind of an error that was measured on whole models
@@ -53,6 +53,8 @@ def trust(chip: Chip, kind: str, work: Work, caveat: str = "", is_tiled_by_hand:
         return Trust("guessed", f"{chip.name} has not been calibrated")
     same_kind = [entry for entry in chip.accuracy if entry.kind == kind]
     alike = [entry for entry in same_kind if main_dtype(work) in entry.dtypes]
+    if work.dtype == FLOAT64 and not alike:  # a vendor runs it on the AI CPU, so no other dtype's error carries over
+        return Trust("guessed", "no cube or vector unit computes in float64")
     entry = min(alike, key=lambda entry: _distance(tensor_bytes(work), entry), default=None)
     if (reason := _beyond(chip, kind, work, same_kind, entry, is_tiled_by_hand)) or not entry:
         known = map(spread_of, [entry] if entry else same_kind)

@@ -189,6 +189,14 @@ def test_what_is_guessed_is_said():
     assert kernel.latency_us > 1 and str(kernel.trust).startswith("guessed: FlashThing is opaque")
 
 
+@pytest.mark.parametrize(("dtype", "is_guessed"), [("float64", True), ("float32", False)])
+def test_float64_is_a_guess_with_a_wide_interval(dtype, is_guessed):
+    b = GraphBuilder()
+    x = b.input("x", dtype, (512, 512))
+    cost = estimate(b.build(b.op("MatMul", x, x)))
+    assert (cost.kernels[0].trust.level == "guessed") == (cost.interval_us[1] > 2 * cost.latency_us) == is_guessed
+
+
 def test_names_stay_text(tmp_path):
     b = GraphBuilder("names")
     cost = estimate(b.build(b.op("Relu", b.input("x", "float16", (8,)), name="=cmd|<b>\x1b[2J")))
