@@ -56,8 +56,13 @@ def cost_of_generating(
         if csv:
             cost.table.to_csv(csv)
         return print_json(cost.to_dict()) if as_json else print(cost.text(0 if top is None else top or None))
+    lists = _parse_lists(vary)
+    # The chip has a default, so it is always among the settings.
+    refuse_options(
+        "and --vary set the same thing; keep one", **{name: settings.get(name) for name in lists.keys() - {"chip"}}
+    )
     with working("sweeping"):
-        sweep = sweep_llm(config, **settings | _parse_lists(vary))
+        sweep = sweep_llm(config, **settings | lists)
     if csv:
         sweep.to_csv(csv)
     if plot:
@@ -73,6 +78,8 @@ def _parse_lists(texts: list[str]) -> dict[str, list[Any]]:
         name, equals, rest = (part.strip() for part in text.partition("="))
         if not (name and equals):
             raise InputError(f"--vary takes NAME=1,8,32, not {text!r}")
+        if name in ("config", "passes"):
+            raise InputError(f"--vary cannot sweep over {name}; run the command once for each")
         # A changed figure belongs to the chip before it, as in chip=a3,a3,gm_gb_per_s=3200.
         items = [item for item in re.split(r",(?![^,]*=)", rest) if item.strip()]
         lists.setdefault(name.replace("-", "_"), []).extend(map(_number_or_text, items))

@@ -51,8 +51,7 @@ def precision_on(chip: Chip, model: Architecture, dtype: Any) -> Precision:
 
 def priced(deployment: Deployment, chip: Chip, batch: int, prompt: int, generate: int, host_us: float) -> LlmEstimate:
     batch, prompt, generate = whole("batch", batch), whole("prompt", prompt), whole("generate", generate)
-    if not isinstance(host_us, Real) or not 0 <= host_us < math.inf:
-        raise InputError(f"host_us must be a time in microseconds, from 0 up, not {host_us!r}")
+    host_us = host_time(host_us)
     prefill = deployment.forward(chip, batch, prompt, 0)
     steps = [deployment.forward(chip, batch, 1, prompt + done) for done in _spread(max(generate - 1, 1))]
     model, notes = deployment.model, [*deployment.notes, *prefill.notes, *steps[-1].notes]
@@ -62,8 +61,8 @@ def priced(deployment: Deployment, chip: Chip, batch: int, prompt: int, generate
         )
     return LlmEstimate(
         *(model.name, chip, deployment.precision.name, deployment.devices, batch, prompt, generate),
-        prefill=Phase(chip, [prefill.kernels], float(host_us)),
-        decode=Phase(chip, [step.kernels for step in steps], float(host_us)),
+        prefill=Phase(chip, [prefill.kernels], host_us),
+        decode=Phase(chip, [step.kernels for step in steps], host_us),
         weight_bytes=deployment.weight_bytes,
         cache_bytes=deployment.cache_bytes_a_token * batch * (prompt + generate),
         activation_bytes=max(prefill.activation_bytes, steps[-1].activation_bytes),
@@ -75,6 +74,12 @@ def whole(name: str, size: Any) -> int:
     if not isinstance(size, Integral) or isinstance(size, bool) or not 1 <= int(size) <= _LARGEST:
         raise InputError(f"{name} must be a whole number from 1 to {_LARGEST:,}, not {size!r}")
     return int(size)
+
+
+def host_time(time: Any) -> float:
+    if not isinstance(time, Real) or not 0 <= time < math.inf:
+        raise InputError(f"host_us must be a time in microseconds, from 0 up, not {time!r}")
+    return float(time)
 
 
 def _spread(steps: int) -> list[int]:

@@ -11,7 +11,7 @@ from html import escape
 from typing import Any
 
 from npulab.deploy.llm.deployment import Deployment
-from npulab.deploy.llm.estimator import estimate_llm, precision_on, priced, whole
+from npulab.deploy.llm.estimator import estimate_llm, host_time, precision_on, priced, whole
 from npulab.deploy.llm.report import WIDTH
 from npulab.frontends.config.architecture import ConfigLike, read_architecture
 from npulab.hw_model import load_chip
@@ -25,6 +25,8 @@ RESULTS = ("prefill_us", "decode_us", "tokens_per_s", "peak_bytes", "fits", "max
 
 class Sweep(Table):
     """A table whose first columns are the settings that were varied."""
+
+    notes: tuple[str, ...] = ()  # those of its estimates, each once
 
     @property
     def settings(self) -> list[str]:
@@ -43,7 +45,7 @@ class Sweep(Table):
         return {cause: f"[{number}]" for number, cause in enumerate(causes, 1)}
 
     def _footnotes(self) -> list[str]:
-        return [f"{mark} {printable(cause)}" for cause, mark in self._causes().items()]
+        return [printable(line) for line in (*(f"{mark} {why}" for why, mark in self._causes().items()), *self.notes)]
 
     def _cells(self) -> tuple[list[str], list[list[str]], str]:
         shown = Table({name: item for name, item in row.items() if name != "error"} for row in self)
@@ -77,6 +79,7 @@ def sweep_llm(config: ConfigLike, *, passes: Any = None, **settings: Any) -> Swe
         chip = load_chip(base, **{name: item for name, item in case.items() if name not in defaults})
         precision = precision_on(chip, model, case["dtype"])
         sizes = {name: whole(name, case[name]) for name in ("batch", "prompt", "generate", "devices")}
+        host_us = host_time(case["host_us"])
         labels = case | {name: getattr(chip, name) for name in case if name in FIGURES}
         labels |= sizes | {"chip": base.name, "dtype": precision.name}
         rows.append({name: labels[name] for name in varied})
@@ -85,8 +88,9 @@ def sweep_llm(config: ConfigLike, *, passes: Any = None, **settings: Any) -> Swe
         try:
             if key not in deployments:
                 deployments[key] = Deployment.of(model, precision, key[1], chip, passes)
-            cost = priced(deployments[key], chip, host_us=case["host_us"], **sizes)
+            cost = priced(deployments[key], chip, host_us=host_us, **sizes)
             rows[-1] |= {name: getattr(cost, name) for name in RESULTS}
+            rows.notes = tuple(dict.fromkeys((*rows.notes, *cost.notes)))
         except NpulabError as error:
             rows[-1]["error"] = str(error)
     if all("error" in row for row in rows):

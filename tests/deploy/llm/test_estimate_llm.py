@@ -104,6 +104,11 @@ def test_a_sweep_prints_each_cause_once_under_its_table():
     assert sweep._repr_html_().count("cannot shard") == 1
 
 
+def test_a_sweep_keeps_the_notes_of_its_estimates():
+    sweep = npulab.sweep_llm(SMALL, batch=[1, 2], passes=["gelu"])
+    assert str(sweep).splitlines()[3:] == ["these passes changed nothing: gelu"]
+
+
 def test_parts_keep_their_names_where_weights_are_quantized():
     plain, packed = (npulab.estimate_llm(MIXED, "a3", dtype).decode.parts for dtype in ("bfloat16", "w4a16"))
     assert {row["part"] for row in packed} == {row["part"] for row in plain}
@@ -131,6 +136,9 @@ def test_the_command(command, tmp_path):
         (("config.json", "--dtype", "int3"), "w4a16"),
         (("config.json", "--shape", "input_ids=1x8"), "--shape"),
         (("config.json", "--vary", "gm_gb_per_sec=1,2"), "gm_gb_per_s"),
+        (("config.json", "--vary", "host-us=0,2ms"), "host_us must be a time"),
+        (("config.json", "--vary", "passes=norms,gelu"), "cannot sweep over passes"),
+        (("config.json", "--batch", 4, "--vary", "batch=1,2"), "--batch and --vary"),
         (("demo:mlp", "--batch", 8), "--batch"),
     ]:
         status, _, error = command("cost", *call)
