@@ -160,6 +160,25 @@ def test_an_epsilon_behind_a_bias_is_confirmed_in_16_bits():
     assert npulab.check(graph(1e-6), graph(1e-5)).status == "different"
 
 
+def test_a_large_region_is_tried_with_an_empty_cache():
+    """The last `past` rows are all rows where `past` is 0, as it is for every prompt."""
+    (w,) = weights((9, 9))
+
+    def graph(counts_back):
+        b = GraphBuilder()
+        x, past = b.input("x", "float32", ("new", 9)), b.input("past", "float32", ("past", 9))
+        both = b.op("Concat", x, past, axis=0)
+        start = b.op("Neg", b.op("Shape", past, end=1)) if counts_back else b.op("Shape", x, end=1)
+        y = b.op("Add", x, b.op("ReduceSum", b.op("Slice", both, start, [2**62]), [0]))
+        for _ in range(60):
+            y = b.op("Neg", y) if counts_back else y
+        return b.build(y=b.op("MatMul", y, w))
+
+    verdict = npulab.check(graph(False), graph(True))
+    assert verdict.status == "different" and not len(verdict.counterexample["past"])
+    assert npulab.check(graph(False), graph(True), sizes={"past": (1, 9)}).status == "equivalent"
+
+
 def test_a_weight_that_is_a_mask_gets_zeros():
     (mask,) = weights((12, 12))
 
