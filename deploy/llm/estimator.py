@@ -77,7 +77,7 @@ def whole(name: str, size: Any) -> int:
 
 
 def host_time(time: Any) -> float:
-    if not isinstance(time, Real) or not 0 <= time < math.inf:
+    if not isinstance(time, Real) or not 0 <= float(time) < math.inf:
         raise InputError(f"host_us must be a time in microseconds, from 0 up, not {time!r}")
     return float(time)
 

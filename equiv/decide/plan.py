@@ -21,6 +21,7 @@ from npulab.equiv.inputs.task import Task
 from npulab.equiv.inputs.work import Work
 from npulab.equiv.numeric.terms import Arrays, Operation, Term, cone
 from npulab.equiv.proof.conditions import Entry, Unreachable, entry_to, sizes_that_flip
+from npulab.ir import dims
 from npulab.ir.core import dtypes
 
 
@@ -205,9 +206,20 @@ class Plan:
         if thorough:
             more = list(self._afforded(tuning.FOR_A_SUSPECT / tuning.RUNS_A_TRIAL, 2 * tuning.FEWEST_SAMPLES))
             recipes = max(recipes, more, key=len)
-        yield from filter(None, map(self.pool.make, recipes))
+        yield from filter(None, map(self.pool.make, (*recipes, *(r for r in self._emptied if r not in recipes))))
         yield from filter(None, self.past_bounds.values())
         yield from filter(None, map(self.pool.make, (*self._beyond, *self._largest, *self._towards_bounds)))
+
+    @cached_property
+    def _emptied(self) -> list[Recipe]:
+        """Each size that may be 0 while the outputs keep elements, as a cache's is for every prompt."""
+        shapes = [self.task.before.values.get(term, term.value).shape or () for term in self.task.before.outputs]
+        choices = (sizes for sizes in self.other_sizes if list(sizes.values()).count(0) == 1)
+        return [
+            Recipe(ORDINARY, sizes)
+            for sizes in choices
+            if any(all(dims.substitute(size, sizes) != 0 for size in shape) for shape in shapes)
+        ]
 
     @cached_property
     def _largest(self) -> list[Recipe]:

@@ -106,7 +106,7 @@ def judge(pair: Pair, feeds: Arrays, rules: Rules, provenance: Provenance) -> Ou
         differ = outcome.special_values_differ or bool(outcome.findings)
         return Outcome(special_values_differ=differ, is_identical=outcome.is_identical)
     outcome.executed = frozenset(traced.executed)
-    if outcome.findings and (undefined := set(reruns.watched.undefined_casts).intersection(pair.old_steps)):
+    if outcome.findings and (undefined := set(reruns.watched.undefined).intersection(pair.old_steps)):
         # What follows from those proves nothing.
         sources = [cone([root], pair.leaves.__contains__)[0] for root in pair.before]
         outcome.findings = [each for each in outcome.findings if undefined.isdisjoint(sources[each.output])]
@@ -218,10 +218,12 @@ class _Trial:
     def _compare_one_sided(self, output: int, a: Array, b: Array, one_sided: Array) -> None:
         if not one_sided.size:
             return
-        first = _at("overflow", one_sided[0], a, b)
-        if self.has_special_inputs or self.reruns.is_emptied:
-            self._report_special(output, replace(first, kind="special"), PLAIN)
+        is_excused = self.has_special_inputs | (self.reruns.is_emptied & ~np.isfinite(take(a, one_sided)))
+        if is_excused.any():
+            self._report_special(output, _at("special", one_sided[is_excused][0], a, b), PLAIN)
+        if not (one_sided := one_sided[~is_excused]).size:
             return
+        first = _at("overflow", one_sided[0], a, b)
         if self.rules.exact:
             self._report(output, first, PLAIN)
             return

@@ -66,7 +66,7 @@ class Reruns:
 
     @cached_property
     def is_emptied(self) -> bool:
-        """With a size set to 0, a NaN is the mean or the maximum of nothing, which ONNX leaves open."""
+        """Whether a size is set to 0. Where the first graph then gives no number, it was not meant for that."""
         return any(array.size == 0 and 0 not in (term.value.shape or ()) for term, array in self.feeds.items())
 
     @cached_property

@@ -169,16 +169,17 @@ class Watched:
 
     def __init__(self) -> None:
         self.overflows: list[Operation] = []
-        # A float that its integer type cannot hold has no defined result.
-        self.undefined_casts: list[Operation] = []
+        # A float that its integer type cannot hold has no defined result, nor has the mean of nothing.
+        self.undefined: list[Operation] = []
 
     def __call__(self, step: Operation, operands: list[Array | None]) -> Sequence[Array]:
         results = declared(step, operands)
         arrays = [array for array in operands if array is not None]
         if not all(map(_is_finite, results)) and all(map(_is_finite, arrays)):
             self.overflows.append(step)
-        if step.node.op == "Cast" and why_unspecified(step.node, operands):
-            self.undefined_casts.append(step)
+        is_from_nothing = not all(array.size for array in arrays) and any(array.size for array in results)
+        if (step.node.op == "Cast" or is_from_nothing) and why_unspecified(step.node, operands):
+            self.undefined.append(step)
         return results
 
 

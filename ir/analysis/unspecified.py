@@ -54,6 +54,11 @@ def _cast(node: Node, operands: Arrays) -> str | None:
     return None if fits else "the cast of a float that the integer type cannot hold"
 
 
+@UNSPECIFIED.of("ReduceMean", "GlobalAveragePool")
+def _mean(node: Node, operands: Arrays) -> str | None:
+    return None if operands[0].size else "the mean of nothing"
+
+
 @UNSPECIFIED.of("ScatterElements")
 def _scatter_elements(node: Node, operands: Arrays) -> str | None:
     (x, indices, updates), axis = operands, node.attrs["axis"]

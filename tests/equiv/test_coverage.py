@@ -250,3 +250,23 @@ def test_a_size_that_must_agree_with_an_inputs_elements_is_not_taken_for_fixed()
 
     assert [status(5), status(5, 9), status(5, 45)] == ["inconclusive", "inconclusive", "different"]
     assert status(5, 9, sizes={"N": (5, 9)}) == "equivalent"
+
+
+def test_a_dear_graph_is_tried_with_an_empty_cache():
+    w = np.random.default_rng(0).normal(0, 1 / 64, (2048, 2048)).astype(np.float32)
+
+    def pooled(in_two):
+        b = npulab.GraphBuilder()
+        x, past = (b.input(name, "float32", ("batch", f"{name}_length", 2048)) for name in ("x", "past"))
+
+        def total(rows):
+            return b.op("ReduceSum", b.op("Exp", b.op("Tanh", b.op("MatMul", rows, w))), [1])
+
+        if not in_two:
+            return b.build(y=b.op("Div", x, total(b.op("Concat", past, x, axis=1))))
+        cached = total(past)
+        return b.build(y=b.op("Div", x, b.op("Add", b.op("Div", b.op("Mul", cached, cached), cached), total(x))))
+
+    verdict = npulab.check(pooled(False), pooled(True))
+    assert verdict.status == "different" and verdict.counterexample["past"].shape[1] == 0
+    assert npulab.check(pooled(False), pooled(True), sizes={"past_length": (1, 64)}).status == "equivalent"

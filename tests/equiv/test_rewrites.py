@@ -19,6 +19,7 @@ I32 = "(int32[12] x) => (int32[12] y)"
 I64 = "(int64[12] x) => (int64[12] y)"
 N = "(float[N,4] x) => (float[A,B] y)"
 NM = "(float[N,M] x) => (float[A,B] y)"
+CACHE = "(float[3,4] x, float[N,4] z) => (float[1,4] y)"
 IMAGE = "(float[1,2,H,W] x) => (float[1,2,A,B] y)"
 LOOKUP = "(float[6,4] x, int64[3] i) => (float[3,4] y)"
 
@@ -78,6 +79,8 @@ FAULTS = {
     "sign of an infinite mask": ("(float[3,8] x, bool[3,8] m) => (float[3,8] y)", "i = Div($-1.0, $0.0) y = Where(m, x, i)", "i = Div($1.0, $0.0) y = Where(m, x, i)"),
     "NaN for minus infinity": (F, "r = Relu(x) y = Log(r)", "y = Log(x)"),
     "beside an empty input": ("(float[3,8] x, float[0,8] z) => (float[3,8] y)", "c = Concat<axis=0>(z, x) y = Relu(c)", "c = Concat<axis=0>(z, x) s = Sqrt(c) y = Mul(s, s)"),
+    "NaN with an empty cache": (CACHE, "c = Concat<axis=0>(z, x) y = ReduceMean(c, $[0])", "m = ReduceSum(z, $[0]) s = Shape<end=1>(z) n = Cast<to=1>(s) a = Div(m, n) p = Mul(a, n) q = ReduceSum(x, $[0]) t = Add(p, q) k = Add(n, $3.0) y = Div(t, k)"),
+    "maximum of an empty cache subtracted": (CACHE, "c = Concat<axis=0>(z, x) y = ReduceMax(c, $[0])", "m = ReduceMax(z, $[0]) o = ReduceMax(x, $[0]) d = Sub(o, m) r = Relu(d) y = Add(m, r)"),
     "beside an undefined cast": ("(float[3,8] x) => (uint8[3,8] y, float[3,8] w)", "a = Mul(x, $255.0) y = Cast<to=2>(a) w = Relu(x)", "a = Mul($255.0, x) y = Cast<to=2>(a) w = Clip(x, $0.0, $6.0)"),
     "underflow on the way": (F, "y = Tanh(x)", "a = Tanh(x) b = Mul(a, $1e-30) c = Mul(b, $1e-30) d = Mul(c, $1e30) y = Mul(d, $1e30)"),
     "overflow test skipped": (FB, "h = Cast<to=10>(x) f = Cast<to=1>(h) y = IsInf(f)", "y = IsInf(x)"),
@@ -135,6 +138,7 @@ CORRECT = {
     "size that must divide": ("(float[N] x) => (float[A,12] y)", "r = Reshape(x, $[-1,12]) y = Relu(r)", "r = Relu(x) y = Reshape(r, $[-1,12])"),
     "target from an input": ("(float[3,8] x, int64[2] s) => (float[A,B] y)", "r = Reshape(x, s) y = Relu(r)", "r = Relu(x) y = Reshape(r, s)"),
     "mean by its count": (NM, "y = ReduceMean(x, $[1])", "s = ReduceSum(x, $[1]) n = Shape<start=1>(x) f = Cast<to=1>(n) y = Div(s, f)"),
+    "a count that cancels": (NM, "n = Shape<start=1>(x) f = Cast<to=1>(n) s = ReduceSum(x, $[1]) m = Div(s, f) y = Mul(m, f)", "y = ReduceSum(x, $[1])"),
     "pools merged": (IMAGE, "a = MaxPool<kernel_shape=[3,3]>(x) y = MaxPool<kernel_shape=[3,3]>(a)", "y = MaxPool<kernel_shape=[5,5]>(x)"),
     "quantized twice": (F, "q = QuantizeLinear(x, $0.1) d = DequantizeLinear(q, $0.1) r = QuantizeLinear(d, $0.1) y = DequantizeLinear(r, $0.1)", "q = QuantizeLinear(x, $0.1) y = DequantizeLinear(q, $0.1)"),
     "comparison that differs on NaN alone": ("(float[3,8] x, float[3,8] z) => (bool[3,8] y)", "a = Less(x, z) y = Not(a)", "y = GreaterOrEqual(x, z)"),
