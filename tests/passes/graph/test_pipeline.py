@@ -38,7 +38,7 @@ def test_no_pass_makes_the_mistake_that_a_pair_describes(folder):
 @pytest.mark.parametrize("name", NODES)
 def test_real_models_shrink_and_keep_their_results(name):
     model = onnx.load(real_models.path(name))
-    result = npulab.optimize(npulab.load(model), shapes=real_models.shapes(name))
+    result = npulab.optimize(npulab.load(model), shapes=real_models.shapes(name), opset=23)
     assert not [step.name for step in result.steps if step.rolled_back]
     exported = to_onnx(result.graph)
     assert not exported.functions and {node.domain for node in exported.graph.node} == {""}

@@ -270,6 +270,8 @@ def test_minilm_is_matmuls_gathers_and_kernels():
     result = npulab.optimize(npulab.load(path), to="kernel", shapes=real_models.shapes("minilm", 2, 16))
     assert {step.outcome for step in result.steps} == {"equivalent", "unchanged"}
     assert all(step.verdict.status == "equivalent" for step in result.steps) and result.verdict
-    assert {kernel.op for kernel in estimate(result.graph).kernels} <= {"MatMul", "Gemm", "Gather", FUSED}
+    launched = {kernel.name for kernel in estimate(result.graph).kernels}
+    ops = {node.op for node in result.graph.nodes if node.name in launched}
+    assert {"MatMul", "Attention", FUSED} <= ops <= {"MatMul", "Gemm", "Gather", "Attention", FUSED}
     (expected,) = onnxruntime.InferenceSession(path).run(None, feeds)
     np.testing.assert_allclose(*npulab.run(result.graph, feeds).values(), expected, atol=1e-4)
