@@ -124,6 +124,8 @@ MOST_WEIGHTS, LARGEST_TENSOR = 2**27, 2**25
 PROBED_MATRIX, PROBED_TABLE = 2**16, 2**21
 # Probes keep a weight below this, and one that must be positive within this factor of its usual size.
 WEIGHT_REACH = 4.0
+# Outliers pass a changed op's thresholds up to this. The gains and biases of trained models reach several hundred.
+LARGEST_WEIGHT = 1024.0
 # The sizes of the weights before a region, against the usual, at which the whole graphs may show its difference: an
 # epsilon counts only among small activations, and a limit among large ones.
 WEIGHT_GAINS = (1.0, 2.0**-10, 2.0**5, 2.0**-5, 2.0**10)

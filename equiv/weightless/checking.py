@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -24,6 +25,7 @@ from npulab.equiv.verdict import Coverage, Verdict
 from npulab.equiv.weightless.draws import with_draws
 from npulab.equiv.weightless.filling import filled, largest_tensor, unfactored
 from npulab.equiv.weightless.guessing import Guesses
+from npulab.equiv.weightless.outliers import with_outliers
 from npulab.equiv.weightless.parts import Part, feeding_weights, in_context, part_of
 from npulab.equiv.weightless.sources import dequantized, from_sources, numbered, unknown_weight
 from npulab.equiv.weightless.whole import Whole, first_evidence, given_sizes, samples_with
@@ -56,6 +58,8 @@ class WeightlessCheck:
         verdict = self._of_input_shapes()
         if verdict.status == "equivalent":
             verdict = self._of_regions()
+        if verdict.status != "different" and not verdict.proved:
+            verdict = self._on_outliers(verdict)
         if verdict.status == "equivalent" and end_to_end and verdict.coverage.regions:
             ends = self.ends()
             if ends.status != "equivalent":
@@ -79,6 +83,15 @@ class WeightlessCheck:
         return Verdict(
             "equivalent", "no changed region differs on made-up weights", notes=(reason,), made_up_weights=True
         )
+
+    def _on_outliers(self, usual: Verdict) -> Verdict:
+        """They get a round of their own, since they would drown a small fault. Other regions keep their verdicts."""
+        if not (graphs := with_outliers(*self.graphs)):
+            return usual
+        again = copy.copy(self)
+        again.graphs, again.whole = graphs, replace(self.whole, before=graphs[0], after=graphs[1])
+        verdict = again._of_regions()
+        return verdict if verdict.status == "different" or (usual and not verdict) else usual
 
     def _located(self, verdict: Verdict) -> Verdict:
         return replace(verdict, location=in_holders(verdict.location, self.graphs, *self.given))

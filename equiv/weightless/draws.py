@@ -31,6 +31,7 @@ class Draw:
 
     kind: Literal["matrix", "table", "signed", "positive", "codes", "indices", "selection"]
     size: float = 1.0
+    outliers: tuple[float, ...] = ()  # each stands once in every row
 
     def array(self, tensor: TensorType, rng: np.random.Generator) -> Array:
         shape = tensor.static_shape
@@ -48,14 +49,18 @@ class Draw:
         else:
             places, signs = rng.integers(0, shape[-1], (2, *shape[:-1], 1)), rng.choice([-1, 1], (2, *shape[:-1], 1))
             numbers = sum((np.arange(shape[-1]) == place) * sign.astype(np.int8) for place, sign in zip(places, signs))
-        return dtypes.frozen_copy(np.asarray(numbers).astype(tensor.dtype, copy=False))
+        for outlier in self.outliers if tensor.size else ():
+            numbers = np.array(numbers, ndmin=1)
+            np.put_along_axis(numbers, rng.integers(0, numbers.shape[-1], (*numbers.shape[:-1], 1)), outlier, -1)
+        return dtypes.frozen_copy(np.reshape(numbers, shape).astype(tensor.dtype, copy=False))
 
     @property
     def reach(self) -> tuple[float, float]:
         """The range within which a float is probed."""
+        ends = (-tuning.WEIGHT_REACH, tuning.WEIGHT_REACH, *self.outliers)
         if self.kind == "positive":
-            return self.size / tuning.WEIGHT_REACH, self.size * tuning.WEIGHT_REACH
-        return -tuning.WEIGHT_REACH, tuning.WEIGHT_REACH
+            ends = (self.size / tuning.WEIGHT_REACH, self.size * tuning.WEIGHT_REACH, *self.outliers)
+        return min(ends), max(ends)
 
 
 def with_draws(before: Graph, after: Graph) -> tuple[Graph, Graph]:

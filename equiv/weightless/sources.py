@@ -67,7 +67,10 @@ def unknown_weight(before: Graph, after: Graph) -> str | None:
     """Says so where nothing ties a weight of the second graph to the first graph's. It may or may not be right."""
     known = {_weight(value): value.name for value in lacking_data(before)}
     if stranger := next((value for value in lacking_data(after) if _weight(value) not in known), None):
-        return f"{stranger.name!r} has no data, and is neither a weight of the first graph nor computed from those"
+        return (
+            f"{stranger.name!r} has no data, and is neither a weight of the first graph nor computed from those; "
+            "two loads share no such weights, so make the second graph from the first"
+        )
     emptied = {name for name, value in before.constants.items() if value.identity and is_weight(value.type)}
     if filled := next(
         (name for name in emptied if name in after.constants and not after.constants[name].identity), None

@@ -179,6 +179,25 @@ def test_a_large_region_is_tried_with_an_empty_cache():
     assert npulab.check(graph(False), graph(True), sizes={"past": (1, 9)}).status == "equivalent"
 
 
+@pytest.mark.parametrize(
+    ("op", "shape", "limit"), [("MatMul", (512, 512), 0.25), ("MatMul", (64, 64), 1.0), ("Mul", (512,), 50.0)]
+)
+def test_a_limit_on_a_weight_is_passed_by_outliers(op, shape, limit):
+    (w,) = weights(shape)
+
+    def graph(limited):
+        b = GraphBuilder()
+        return b.build(y=b.op(op, b.input("x", "float32", (2, shape[0])), limited(b)))
+
+    clipped = graph(lambda b: b.op("Clip", w, -limit, limit))
+    halved = graph(lambda b: b.op("Mul", b.op("Min", b.op("Mul", w, 0.5), limit / 2), 2.0))
+    for wrong in clipped, halved:
+        verdict = npulab.check(graph(lambda b: w), wrong)
+        assert verdict.status == "different"
+        assert not np.allclose(*(npulab.run(each, verdict.counterexample)["y"] for each in verdict.graphs))
+    assert npulab.check(clipped, graph(lambda b: b.op("Max", b.op("Min", w, limit), -limit))).status == "equivalent"
+
+
 def test_a_weight_that_is_a_mask_gets_zeros():
     (mask,) = weights((12, 12))
 
