@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from html import escape
+from itertools import groupby, pairwise
 from textwrap import wrap
 from typing import Any
 
@@ -17,7 +18,7 @@ from npulab.hw_model.results.kernel import Kernel
 from npulab.hw_model.results.terminal import AS_TEXT, COLUMNS
 from npulab.hw_model.target.chip import BUFFERS, Chip
 from npulab.hw_model.templates.kernel_cost import PIPES, FitError
-from npulab.ir import Graph
+from npulab.ir import Graph, Trait, has_trait
 from npulab.ir.analysis.layers import Path, layer_paths
 from npulab.support.table import Table
 from npulab.support.text import printable, spell_bytes
@@ -47,7 +48,14 @@ class Estimate:
     @cached_property
     def memory(self) -> MemoryPlan:
         """The plan that the graph carries, or else a new one."""
-        return as_recorded(self.graph, plan_static(self.graph, self.assumed))
+        return as_recorded(self.graph, plan_static(self.graph, self.assumed, scratch=dict(self._handed_on())))
+
+    def _handed_on(self) -> Iterator[tuple[str, int]]:
+        """The bytes that the kernels of one node pass to each other, as the experts' do with a row for each choice."""
+        for name, kernels in groupby(self.kernels, lambda kernel: kernel.node):
+            written = [round(kernel.cost.work.written_bytes) for kernel in kernels][:-1]
+            if written and not has_trait(self.graph.node(name), Trait.ATTENTION):  # which writes to the cache first
+                yield name, max(map(sum, pairwise([0, *written])))
 
     @cached_property
     def peak_bytes(self) -> dict[str, int]:

@@ -30,14 +30,8 @@ class Compiler:
     """Each step keeps the graph's meaning, up to rounding. None needs weights or JAX."""
 
     chip: Chip
-    # Without a fused attention kernel, the scores pass through global memory.
-    fuses_attention: bool = True
     # The dtype in which float32 tensors will be priced. It sets the size of their blocks.
     precision: DType = FLOAT32
-
-    def compiled(self, graph: Graph, shapes: Shapes | None = None) -> Graph:
-        *_, last = self.stages(graph, shapes)
-        return last
 
     def stages(self, graph: Graph, shapes: Shapes | None) -> Iterator[Graph]:
         """The graph with fixed shapes, and then after each step."""
@@ -53,7 +47,7 @@ class Compiler:
             taken_branches,
             folded,
             self._with_compiled_bodies,
-            partial(recovered, attention=self.fuses_attention),
+            recovered,
             shortened,
             self._in_layouts,
             partial(fused, vector_epilogues="l0c->ub" in self.chip.paths),
@@ -69,7 +63,7 @@ class Compiler:
         What onnxruntime fused is no kernel of this chip, so it is taken apart and fused afresh.
         """
         if has_trait(node, Trait.ATTENTION):
-            return not self.fuses_attention
+            return False
         if node.op in OPS:
             return node.op not in DESCRIBERS.by_op and bool(node.decomposition and CONTRIB in node.decomposition.marks)
         inner = list(node.decomposition.walk()) if node.decomposition else []

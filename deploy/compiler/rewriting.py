@@ -91,12 +91,12 @@ def taken_branches(graph: Graph) -> Graph:
     return _rewritten(graph, [ConstantBranches()]) if any(node.op == "If" for node in graph.nodes) else graph
 
 
-def recovered(graph: Graph, attention: bool) -> Graph:
+def recovered(graph: Graph) -> Graph:
     """The graph without idle nodes, and with the ops that exporters take apart put together again."""
     tidying = Identities(), Casts(), Broadcasts(), CommonSubexpressions()
     graph = _rewritten(graph, [_OpenConvolutions(), *tidying], repeat=False)
     graph = _rewritten(graph, [Norms(), Gelu(), Softmax()], repeat=False)
-    return _rewritten(graph, [Attention(narrows_scores=True)], repeat=False) if attention else graph
+    return _rewritten(graph, [Attention(narrows_scores=True)], repeat=False)
 
 
 def shortened(graph: Graph) -> Graph:

@@ -63,7 +63,7 @@ def priced(deployment: Deployment, chip: Chip, batch: int, prompt: int, generate
         *(model.name, chip, deployment.precision.name, deployment.devices, batch, prompt, generate),
         prefill=Phase(chip, [prefill.kernels], host_us),
         decode=Phase(chip, [step.kernels for step in steps], host_us),
-        weight_bytes=deployment.weight_bytes,
+        weight_bytes=steps[-1].weight_bytes,
         cache_bytes=deployment.cache_bytes_a_token * batch * (prompt + generate),
         activation_bytes=max(prefill.activation_bytes, steps[-1].activation_bytes),
         notes=tuple(dict.fromkeys(notes)),

@@ -9,6 +9,7 @@ from dataclasses import replace
 from npulab.frontends.config.architecture import Architecture
 from npulab.frontends.config.decoder import cache_inputs
 from npulab.ir import Graph, Trait, has_trait
+from npulab.support.errors import InputError
 
 _BEFORE_ANY = -1
 
@@ -17,6 +18,16 @@ def shortened(model: Architecture) -> tuple[Architecture, tuple[int, ...]]:
     """The last layer stands for itself, since no layer follows it with which a compiler could fuse it."""
     kinds = Counter(model.layers[:-1])
     return replace(model, layers=(*kinds, model.layers[-1])), (*kinds.values(), 1)
+
+
+def require_layers_apart(graph: Graph, layers: int) -> None:
+    layer_of = {name: layer for layer in range(layers) for name in cache_inputs(layer)}
+    for node in graph.nodes:
+        if len({layer_of[value.name] for value in node.operands if value.name in layer_of}) > 1:
+            raise InputError(
+                f"the passes made one node of several layers, {node!r}, so that like layers cannot be counted; "
+                "to shard the model, give devices instead of the pass"
+            )
 
 
 def repeats(graph: Graph, counts: Sequence[int]) -> dict[str, int]:

@@ -25,7 +25,7 @@ from npulab.support.text import html_table, spell_bytes, text_table
 class Block:
     """Bytes that some values share. It is live from node `first` to node `last`, both included."""
 
-    values: tuple[str, ...]  # none for the workspace of a node that holds graphs
+    values: tuple[str, ...]  # none for a node's workspace
     nbytes: int
     first: int
     last: int
@@ -80,8 +80,10 @@ def plan_memory(graph: Graph, shapes: Shapes | None = None, *, in_place: bool = 
     return plan_static(*at_shapes(graph, shapes), in_place=in_place)
 
 
-def plan_static(graph: Graph, assumed: frozenset[str], in_place: bool = True) -> MemoryPlan:
-    """Plan a graph with static shapes."""
+def plan_static(
+    graph: Graph, assumed: frozenset[str], in_place: bool = True, scratch: Mapping[str, int] | None = None
+) -> MemoryPlan:
+    """Plan a graph with static shapes. `scratch` gives nodes, by name, bytes of their own while they run."""
     aliases = _Aliases(graph)
     blocks = _blocks(graph, aliases)
     inner = {
@@ -92,8 +94,9 @@ def plan_static(graph: Graph, assumed: frozenset[str], in_place: bool = True) ->
     if in_place:
         _reuse_in_place(graph, aliases, blocks)
     unique = list({id(block): block for block in blocks.values()}.values())
-    steps = {node.name: step for step, node in enumerate(graph.nodes) if node.name in inner}
-    rooms = [Block((), max(p.total_bytes for p in inner[name].values()), step, step) for name, step in steps.items()]
+    sizes = {**(scratch or {}), **{name: max(p.total_bytes for p in plans.values()) for name, plans in inner.items()}}
+    steps = {node.name: step for step, node in enumerate(graph.nodes) if node.name in sizes}
+    rooms = [Block((), round_up(sizes[name], ALIGNMENT["gm"]), step, step) for name, step in steps.items()]
     live = [*rooms, *(block for block in unique if not block.is_weight)]
     problem = [block.first for block in live], [block.last + 1 for block in live], [block.nbytes for block in live]
     placed = [replace(block, offset=offset) for block, offset in zip(live, pack(*problem))]

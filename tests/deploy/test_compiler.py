@@ -158,6 +158,10 @@ def a_layer_that_onnxruntime_fused(b):
     return [b.add("com.microsoft.SkipLayerNormalization", [x, q, weight(16), weight(16)]).output]
 
 
+def compiled_for(chip, graph):
+    return [*Compiler(load_chip(chip)).stages(graph, None)][-1]
+
+
 def built(name):
     b = npulab.GraphBuilder(name)
     return b.build(*CASES[name][0](b))
@@ -170,7 +174,7 @@ def test_it_has_the_vendors_kernels_and_means_the_same(name):
     assert [kernel.op for kernel in cost.kernels] == kernels
     assert name == "a_branch" or all(kernel.trust.level != "guessed" for kernel in cost.kernels)
     npulab.verify(cost.graph)
-    npulab.verify(compiled := Compiler(load_chip(chip)).compiled(graph))
+    npulab.verify(compiled := compiled_for(chip, graph))
     feeds = random_feeds(graph)
     assert_agree(npulab.run(compiled, feeds).values(), session(to_onnx(graph)).run(None, feeds))
 
@@ -178,17 +182,15 @@ def test_it_has_the_vendors_kernels_and_means_the_same(name):
 @pytest.mark.parametrize("name", ["residual_block", "gated"])
 def test_the_checker_agrees(name):
     graph = built(name)
-    assert npulab.check(graph, Compiler(load_chip("310p")).compiled(graph)).status == "equivalent"
+    assert npulab.check(graph, compiled_for("310p", graph)).status == "equivalent"
 
 
-def test_a_chip_without_fused_attention_gets_its_pieces():
+def test_attention_is_one_kernel_however_it_is_written():
     b = npulab.GraphBuilder()
     q, k, v = (b.input(name, "float32", (2, 8, 16)) for name in "qkv")
     pieces = attention(b, heads(b, q, 2), heads(b, k, 2, (0, 2, 3, 1)), heads(b, v, 2))
     graph = b.build(pieces, b.op("Attention", q, k, v, q_num_heads=4, kv_num_heads=4))
-    compiled = Compiler(load_chip("310p"), fuses_attention=False).compiled(graph)
-    ops = [kernel.op.partition("+")[0] for kernel in npulab.estimate(compiled).kernels]
-    assert ops.count("MatMul") == 4 and ops.count("Softmax") == 2 and "Attention" not in ops
+    compiled = compiled_for("310p", graph)
     assert [kernel.op for kernel in npulab.estimate(graph, compiled=True).kernels] == ["Attention"] * 2
     feeds = random_feeds(graph)
     assert_agree(npulab.run(compiled, feeds).values(), session(to_onnx(graph)).run(None, feeds))

@@ -2,13 +2,16 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from language_models import EXPERTS, QWEN3_8B
 
 import npulab
+from npulab.passes.parallel import TensorParallel
 
 SMALL = QWEN3_8B | {"num_hidden_layers": 4, "hidden_size": 1024, "intermediate_size": 2048, "vocab_size": 4096}
 MIXED = SMALL | EXPERTS | {"model_type": "qwen3_moe", "num_hidden_layers": 6, "decoder_sparse_step": 2}
+ANGLES = 512  # the bytes of one token's rotary cosines and sines, which the compiler folds into constants
 
 
 def forward(graph, batch, length, past):
@@ -23,7 +26,8 @@ def test_it_is_the_price_of_the_graph_with_all_its_layers(config, dtype):
     prefill, step = forward(graph, 2, 300, 0), forward(graph, 2, 1, 300)
     assert sum(kernel.runs for kernel in cost.decode.kernels) == len(step.kernels)
     assert (cost.prefill_us - 100, cost.decode_us - 100) == pytest.approx((prefill.latency_us, step.latency_us), 0.01)
-    assert cost.weight_bytes == sum(value.type.nbytes for value in graph.constants.values() if value.identity)
+    weights = sum(value.type.nbytes for value in graph.constants.values() if value.identity)
+    assert cost.weight_bytes == weights + 2 * ANGLES
     assert (cost.total_us, cost.host_us) == (cost.prefill_us + cost.decode_us, 200)
 
 
@@ -36,7 +40,7 @@ def test_a_decode_step_is_the_mean_over_the_growing_cache():
 
 def test_memory_follows_the_published_sizes():
     cost = npulab.estimate_llm(QWEN3_8B, "a3", batch=8, prompt=1000, generate=24)
-    assert cost.weight_bytes == 2 * 8_190_735_360
+    assert cost.weight_bytes == 2 * 8_190_735_360 + 8 * ANGLES
     assert cost.cache_bytes == 36 * 2 * 8 * 128 * 2 * 8 * 1024
     widest = 8 * 1000 * 12288 * 2
     assert 2 * widest < cost.activation_bytes < 4 * widest
@@ -149,3 +153,31 @@ def test_a_query_starts_neither_jax_nor_onnx():
     query = f"npulab.estimate_llm({MIXED}, 'a3', 'w8a8', devices=2).text()"
     program = f"import sys, npulab; {query}; assert not {{'jax', 'onnx', 'scipy', 'matplotlib'}} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_weights_that_a_pass_quantizes_take_less_room():
+    class Quantize(npulab.RewritePass):
+        repeats = False
+
+        def rewrite(self, node, rw):
+            if node.op == "MatMul":
+                scale, zero = rw.constant(np.float16(0.01)), rw.constant(np.int8(0))
+                codes = rw.op("QuantizeLinear", node.inputs[1], scale, zero)
+                return rw.op("MatMul", node.inputs[0], rw.op("DequantizeLinear", codes, scale, zero))
+
+    embedded = 151936 * 4096
+    cost = npulab.estimate_llm(QWEN3_8B, "a3", "float16", passes=[Quantize])
+    assert cost.weight_bytes == pytest.approx(8_190_735_360 + embedded, 1e-3)
+
+
+def test_a_pass_that_joins_the_layers_is_refused():
+    with pytest.raises(npulab.NpulabError, match=r"one node of several layers.*give devices"):
+        npulab.estimate_llm(SMALL, "a3", passes=[TensorParallel(2)])
+
+
+def test_the_plan_of_the_whole_graph_has_room_for_the_experts_rows():
+    many = MIXED | {"num_experts": 16, "num_experts_per_tok": 16}
+    whole = forward(npulab.from_config(many, "bfloat16", cache=True, last_token=True), 1, 1000, 0)
+    cost = npulab.estimate_llm(many, "a3", prompt=1000, generate=1)
+    assert whole.memory.lower_bound > 16 * 1000 * 1024 * 2
+    assert whole.peak_bytes["gm"] == pytest.approx(cost.peak_bytes, 0.03)
