@@ -157,8 +157,8 @@ def lowered_by_every_pass(graph, feeds=None, chip=CHIP, opset=None, check=False)
         (heads(19, 19), {"left_window_size": 3, "is_causal": 1}, {}),
     ],
 )
-def test_caches_and_windows(operands, attrs, feeds):
-    _, seen, priced = lowered_by_every_pass(one_op("Attention", *operands, **attrs), feeds, opset=18)
+def test_caches_and_windows_with_every_pass_checked(operands, attrs, feeds):
+    _, seen, priced = lowered_by_every_pass(one_op("Attention", *operands, **attrs), feeds, opset=18, check=True)
     assert [each.name in seen for each in priced.kernels if each.kind == "attention"] == [True]
 
 
