@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from npulab.deploy.estimator import estimate
 from npulab.deploy.llm.layers import repeats, require_layers_apart, shortened
@@ -20,11 +20,35 @@ from npulab.passes.base import Context
 from npulab.support.errors import InputError
 
 
-class Forward(NamedTuple):
-    kernels: tuple[Kernel, ...]  # each with the runs of all the layers that it stands for
-    weight_bytes: int
-    activation_bytes: int
-    notes: tuple[str, ...]
+@dataclass(frozen=True)
+class Forward:
+    """One pass of the short model, counted as the whole one. Its memory is planned only when asked for."""
+
+    cost: Estimate
+    counts: Mapping[str, int]  # how many nodes each stands for
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return tuple(replace(each, runs=each.runs * self.counts[each.node]) for each in self.cost.kernels)
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of the weights as the compiler leaves them, which may be narrower than the graph's."""
+        graph, total = self.cost.graph, 0
+        for block in (block for block in self.cost.memory.blocks if block.is_weight):
+            largest = max((graph.values[name] for name in block.values), key=lambda value: value.type.nbytes)
+            readers = [self.counts[node.name] for name in block.values for node in graph.consumers[name]]
+            if largest.identity or is_weight(largest.type):
+                total += largest.type.nbytes * min(readers, default=1)
+        return total
+
+    @property
+    def activation_bytes(self) -> int:
+        """The most that is live at one time, apart from the cache."""
+        graph, plan = self.cost.graph, self.cost.memory
+        cached = {value.name for value in (*graph.inputs[1:], *graph.outputs[1:])}
+        blocks = [block for block in plan.blocks if not block.is_weight and cached.isdisjoint(block.values)]
+        return lower_bound([b.first for b in blocks], [b.last + 1 for b in blocks], [b.nbytes for b in blocks])
 
 
 @dataclass(frozen=True)
@@ -70,28 +94,8 @@ class Deployment:
 
     def forward(self, chip: Chip, batch: int, length: int, past: int) -> Forward:
         cost = estimate(self.graph, chip, {BATCH: batch, LENGTH: length, PAST_LENGTH: past}, compiled=True)
-        counts = repeats(cost.graph, self.counts)
-        kernels = (replace(each, runs=each.runs * counts[each.node]) for each in cost.kernels)
-        return Forward(tuple(kernels), _weight_bytes(cost, counts), _activation_bytes(cost), cost.notes)
+        return Forward(cost, repeats(cost.graph, self.counts))
 
 
 def _ends(graph: Graph) -> list[str]:
     return [value.name for value in (*graph.inputs, *graph.outputs)]
-
-
-def _weight_bytes(cost: Estimate, counts: Mapping[str, int]) -> int:
-    """Of the weights as the compiler leaves them, which may be narrower than the graph's."""
-    graph, total = cost.graph, 0
-    for block in (block for block in cost.memory.blocks if block.is_weight):
-        largest = max((graph.values[name] for name in block.values), key=lambda value: value.type.nbytes)
-        readers = [counts[node.name] for name in block.values for node in graph.consumers[name]]
-        if largest.identity or is_weight(largest.type):
-            total += largest.type.nbytes * min(readers, default=1)
-    return total
-
-
-def _activation_bytes(cost: Estimate) -> int:
-    """The most that is live at one time, apart from the cache."""
-    cached = {value.name for value in (*cost.graph.inputs[1:], *cost.graph.outputs[1:])}
-    blocks = [block for block in cost.memory.blocks if not block.is_weight and cached.isdisjoint(block.values)]
-    return lower_bound([b.first for b in blocks], [b.last + 1 for b in blocks], [b.nbytes for b in blocks])

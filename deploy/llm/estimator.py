@@ -54,7 +54,7 @@ def priced(deployment: Deployment, chip: Chip, batch: int, prompt: int, generate
     host_us = host_time(host_us)
     prefill = deployment.forward(chip, batch, prompt, 0)
     steps = [deployment.forward(chip, batch, 1, prompt + done) for done in _spread(max(generate - 1, 1))]
-    model, notes = deployment.model, [*deployment.notes, *prefill.notes, *steps[-1].notes]
+    model, notes = deployment.model, [*deployment.notes, *prefill.cost.notes, *steps[-1].cost.notes]
     if prompt + generate > model.longest:
         notes.append(
             f"{prompt + generate:,} tokens are more than the model's max_position_embeddings, {model.longest:,}"
