@@ -9,20 +9,13 @@ import multiprocessing
 import resource
 import sys
 import time
+from pathlib import Path
 
 import npulab
 
-QWEN3_8B = {
-    "model_type": "qwen3",
-    "vocab_size": 151936,
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 40960,
-    "rope_theta": 1e6,
-}
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from language_models import QWEN3_8B
+
 QWEN25_14B = {
     "model_type": "qwen2",
     "vocab_size": 152064,

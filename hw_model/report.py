@@ -8,20 +8,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from html import escape
 from itertools import groupby, pairwise
-from textwrap import wrap
 from typing import Any
 
 from npulab.hw_model.allocation.plan import MemoryPlan, as_recorded, plan_static
 from npulab.hw_model.interval import interval_us
 from npulab.hw_model.results.breakdown import by_layer, by_shape
 from npulab.hw_model.results.kernel import Kernel
-from npulab.hw_model.results.terminal import AS_TEXT, COLUMNS
+from npulab.hw_model.results.terminal import AS_TEXT
 from npulab.hw_model.target.chip import BUFFERS, Chip
 from npulab.hw_model.templates.kernel_cost import PIPES, FitError
 from npulab.ir import Graph, Trait, has_trait
 from npulab.ir.analysis.layers import Path, layer_paths
 from npulab.support.table import Table
-from npulab.support.text import printable, spell_bytes
+from npulab.support.text import printable, spell_bytes, wrapped
 
 _TOP = 12
 
@@ -173,8 +172,7 @@ class Estimate:
     def text(self, top: int | None = _TOP) -> str:
         """The report in 80 columns, with the `top` slowest rows of each table, or with all of them."""
         tables = [f"{title}\n{AS_TEXT[name](table)}" for name, (title, table) in self._tables(top).items()]
-        lines = (part for line in self._summary() for part in wrap(printable(line), COLUMNS, subsequent_indent="  "))
-        return "\n\n".join([*tables, "\n".join(lines)])
+        return "\n\n".join([*tables, "\n".join(map(wrapped, self._summary()))])
 
     def __str__(self) -> str:
         return self.text()

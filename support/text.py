@@ -1,13 +1,21 @@
 """Keeps names from a model harmless where people read them."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
 from html import escape
+
+COLUMNS = 80  # of a terminal
 
 
 def printable(text: object) -> str:
     """The text with control characters spelled out, so that it cannot steer a terminal."""
     text = str(text)
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def wrapped(line: str, indent: int = 2) -> str:
+    """A printable line, folded to the terminal with a hanging indent."""
+    return textwrap.fill(printable(line), COLUMNS, subsequent_indent=" " * indent)
 
 
 def text_table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str = "") -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from dataclasses import dataclass
 from html import escape
 from typing import Any
@@ -10,9 +9,8 @@ from typing import Any
 from npulab.deploy.llm.phase import Phase
 from npulab.hw_model import Chip
 from npulab.support.table import Table
-from npulab.support.text import html_table, printable, spell_bytes, text_table
+from npulab.support.text import html_table, printable, spell_bytes, text_table, wrapped
 
-WIDTH = 80
 _FIGURES = (
     *("model", "dtype", "devices", "batch", "prompt", "generate", "prefill_us", "decode_us", "total_us", "interval_us"),
     *("host_us", "tokens_per_s", "weight_bytes", "cache_bytes", "activation_bytes", "peak_bytes", "fits", "max_batch"),
@@ -92,7 +90,7 @@ class LlmEstimate:
     def text(self, top: int | None = 0) -> str:
         """The report, with the `top` slowest kernels of each phase, or with None all."""
         tables = [text_table(*section) for section in self._sections(top)]
-        return "\n\n".join([_wrapped(self._title()), *tables, "\n".join(map(_wrapped, self._remarks()))])
+        return "\n\n".join([wrapped(self._title()), *tables, "\n".join(map(wrapped, self._remarks()))])
 
     def __str__(self) -> str:
         return self.text()
@@ -159,7 +157,3 @@ def _range(low: float, high: float) -> str:
 
 def _share(row: dict[str, Any]) -> str:
     return f"{row['percent']:.0f}%"
-
-
-def _wrapped(line: str) -> str:
-    return textwrap.fill(printable(line), WIDTH, subsequent_indent="  ")

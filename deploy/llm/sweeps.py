@@ -5,20 +5,18 @@ from __future__ import annotations
 import inspect
 import itertools
 import os
-import textwrap
 from collections.abc import Iterable, Mapping
 from html import escape
 from typing import Any
 
 from npulab.deploy.llm.deployment import Deployment
 from npulab.deploy.llm.estimator import estimate_llm, host_time, precision_on, priced, whole
-from npulab.deploy.llm.report import WIDTH
 from npulab.frontends.config.architecture import ConfigLike, read_architecture
 from npulab.hw_model import load_chip
 from npulab.hw_model.target.chip import FIGURES
 from npulab.support.errors import InputError, NpulabError
 from npulab.support.table import Table
-from npulab.support.text import printable, spell_bytes
+from npulab.support.text import printable, spell_bytes, wrapped
 
 RESULTS = ("prefill_us", "decode_us", "tokens_per_s", "peak_bytes", "fits", "max_batch")
 
@@ -33,7 +31,7 @@ class Sweep(Table):
         return [name for name in self.columns if name not in (*RESULTS, "error")]
 
     def __repr__(self) -> str:
-        notes = (textwrap.fill(note, WIDTH, subsequent_indent="    ") for note in self._footnotes())
+        notes = (wrapped(note, indent=4) for note in self._footnotes())
         return "\n".join([super().__repr__(), *notes])
 
     def _repr_html_(self) -> str:
@@ -49,9 +47,10 @@ class Sweep(Table):
 
     def _cells(self) -> tuple[list[str], list[list[str]], str]:
         shown = Table({name: item for name, item in row.items() if name != "error"} for row in self)
+        marks = self._causes()
         for row, cells in zip(self, shown):
             if "error" in row:
-                cells[RESULTS[0]] = self._causes()[row["error"]]
+                cells[RESULTS[0]] = marks[row["error"]]
         columns, lines, sides = shown._cells()
         for row, line in zip(self, lines):
             for place, name in enumerate(columns):

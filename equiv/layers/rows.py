@@ -12,9 +12,7 @@ from npulab.equiv.layers import tuning
 from npulab.equiv.layers.measures import Distance, Fit
 from npulab.support.files import PathLike
 from npulab.support.table import Table
-from npulab.support.text import html_table, printable, text_table
-
-WIDTH = 80
+from npulab.support.text import COLUMNS, html_table, printable, text_table
 
 
 @dataclass(frozen=True)
@@ -144,7 +142,7 @@ class Layers(list[Layer]):
         if not self:
             return "(no rows)"
         header, rows, sides = self._cells(_IN_A_TERMINAL)
-        room = WIDTH - sum(2 + max(map(len, column)) for column in list(zip(header, *rows))[1:])
+        room = COLUMNS - sum(2 + max(map(len, column)) for column in list(zip(header, *rows))[1:])
         return text_table(header, [[_shortened(name, room), *rest] for name, *rest in rows], sides)
 
     def _repr_html_(self) -> str:
@@ -165,7 +163,7 @@ def summary(headline: str, facts: Iterable[tuple[str, str]], rows: Layers) -> st
     """For a terminal. A name is never broken, so that it can be copied."""
 
     def wrapped(text: str, start: str, indent: int) -> str:
-        wrapper = textwrap.TextWrapper(WIDTH, start, " " * indent, break_long_words=False, break_on_hyphens=False)
+        wrapper = textwrap.TextWrapper(COLUMNS, start, " " * indent, break_long_words=False, break_on_hyphens=False)
         return wrapper.fill(printable(text))
 
     lines = [wrapped(headline, "", 2), *(wrapped(text, f"  {label:<9} ", 12) for label, text in facts)]

@@ -48,9 +48,13 @@ class WeightlessCheck:
         for graph in graphs:
             require_implemented(graph)
         self.unknown = unknown_weight(*graphs)
-        self.graphs = with_draws(*dequantized(*numbered(*graphs)))
-        self.whole = Whole(*self.graphs, settings.for_graph(self.graphs[0]), rules, deadline)
+        drawn = with_draws(*dequantized(*numbered(*graphs)))
+        self.whole = Whole(*drawn, settings.for_graph(drawn[0]), rules, deadline)
         self._verdicts: dict[object, Verdict] = {}
+
+    @property
+    def graphs(self) -> tuple[Graph, Graph]:
+        return self.whole.before, self.whole.after
 
     def verdict(self, end_to_end: bool) -> Verdict:
         if self.unknown:
@@ -89,7 +93,7 @@ class WeightlessCheck:
         if not (graphs := with_outliers(*self.graphs)):
             return usual
         again = copy.copy(self)
-        again.graphs, again.whole = graphs, replace(self.whole, before=graphs[0], after=graphs[1])
+        again.whole = replace(self.whole, before=graphs[0], after=graphs[1])
         verdict = again._of_regions()
         return verdict if verdict.status == "different" or (usual and not verdict) else usual
 

@@ -7,9 +7,8 @@ from textwrap import wrap
 from typing import Any
 
 from npulab.support.table import Table
-from npulab.support.text import printable, text_table
+from npulab.support.text import COLUMNS, printable, text_table
 
-COLUMNS = 80
 _TIMES = ("count", "total us", "%")
 
 

@@ -38,10 +38,14 @@ def uniform(value: Value) -> Any:
     return data.flat[0].item() if data.tobytes() == data.flat[0].tobytes() * data.size else None
 
 
+def commuted(node: Node) -> Sequence[tuple[Value, Value]]:
+    """A binary node's operands, and for an Add or a Mul the other way round too."""
+    return either_order(node)[: 2 if node.op in ("Add", "Mul") else 1]
+
+
 def split_constant(node: Node) -> tuple[Value, Array] | None:
     """The other operand and the constant of a commutative node, or of one with the constant on its right."""
-    orders = either_order(node)[: 2 if node.op in ("Add", "Mul") else 1]
-    return next(((x, other.data) for x, other in orders if other.data is not None and x.data is None), None)
+    return next(((x, other.data) for x, other in commuted(node) if other.data is not None and x.data is None), None)
 
 
 def known_shape(value: Value) -> Shape | None:

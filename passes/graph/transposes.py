@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from npulab.ir import Graph, Node, TensorType, Trait, Value, has_trait
-from npulab.passes.graph.matching import AFFINE, either_order, is_dequantizer, is_quantizer, with_attrs
+from npulab.passes.graph.matching import AFFINE, commuted, is_dequantizer, is_quantizer, with_attrs
 from npulab.passes.graph.tensor_rewrite import TensorRewrite
 from npulab.passes.rewrite import Replacement, Rewriter
 
@@ -70,8 +70,7 @@ def _scales_convolution(node: Node, sources: dict[Value, Value], rw: Rewriter) -
     """Whether the node is one of a few affine steps behind a convolution, into which they can then be folded."""
     value = next(iter(sources.values()))
     for _ in range(_AFFINE_STEPS):
-        orders = either_order(node)[: 2 if node.op in ("Add", "Mul") else 1] if node.op in AFFINE else []
-        step = any(other.is_constant and not x.is_constant for x, other in orders)
+        step = node.op in AFFINE and any(other.is_constant and not x.is_constant for x, other in commuted(node))
         maker = rw.producer(value)
         if not step or not maker or not maker.operands:
             break

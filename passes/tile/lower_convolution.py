@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from npulab.hw_model import Convolution, ConvolutionTiling, KernelCost
-from npulab.hw_model.templates.convolution.axes import Axis, Reading, axes_of
+from npulab.hw_model.templates.convolution.axes import Axis, Reading, axes_of, window_of
 from npulab.ir import Node, Trait, Value, dims, has_trait
 from npulab.ir.dims import Known
 from npulab.ir.tile_program.ops import accumulator_dtype
@@ -37,7 +37,7 @@ class _Lowering:
         if len(rest) != work.bias or node.op not in ("Conv", "ConvTranspose", "ConvInteger") or x.dtype != w.dtype:
             raise NotTiled("the cube takes images and weights of one dtype and a bias, and nothing else")
         self.axes, self.spatial = axes_of(work), tuple(range(3, 3 + len(work.image)))
-        self.taps = self.tiling.taps or tuple(axis.most_taps for axis in self.axes)
+        self.taps = self.tiling.taps or window_of(work)
         self.x = self._viewed(x, work.batch, work.groups, work.channels, *work.image)
         self.w = self._viewed(w, work.groups, *self._as_weights(work.filters, work.channels), *work.window)
         self.bias = rest and self._viewed(rest[0], work.groups, 1, *(1 for _ in self.axes), work.filters)

@@ -79,6 +79,11 @@ def axes_of(work: Convolution) -> list[Axis]:
     return axes
 
 
+def window_of(work: Convolution) -> tuple[int, ...]:
+    """The taps of the phase that has most."""
+    return tuple(axis.most_taps for axis in axes_of(work))
+
+
 @lru_cache(maxsize=4096)
 def swept(axis: Axis, extent: int, taps: int) -> tuple[int, int]:
     """Over all tiles, phases and parts of the window: the pixels that are loaded, and those that the taps take."""

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from npulab.hw_model.target.chip import Chip
-from npulab.hw_model.templates.convolution.axes import axes_of, swept
+from npulab.hw_model.templates.convolution.axes import axes_of, swept, window_of
 from npulab.hw_model.templates.convolution.work import Convolution, ConvolutionTiling
 from npulab.hw_model.templates.kernel_cost import Columns
 from npulab.hw_model.templates.template import Slots, Template, aligned_slots, crossed, select, table
@@ -69,8 +69,9 @@ class ConvolutionNest(Template[Convolution, ConvolutionTiling]):
             raise InputError(f"the images, positions, groups, filters and channels {tile} must lie within {whole}")
         if tiling.channels_l1 % tiling.channels_l0:
             raise InputError(f"the tiling's channels_l1 must be a multiple of {tiling.channels_l0}")
-        taps = tiling.taps or _window(work)
-        if len(taps) != len(window := _window(work)) or any(own > size for own, size in zip(taps, window)):
+        window = window_of(work)
+        taps = tiling.taps or window
+        if len(taps) != len(window) or any(own > size for own, size in zip(taps, window)):
             raise InputError(f"the tiling's taps must lie within {window}")
         given = asdict(tiling) | {"positions": None, "taps": None}
         given |= {str(i): extent for i, extent in enumerate(tiling.positions)}
@@ -101,7 +102,7 @@ class ConvolutionNest(Template[Convolution, ConvolutionTiling]):
         filter_tiles = np.ceil(work.filters / t["filters"])
         tiles = row_tiles * filter_tiles * np.ceil(work.groups / t["groups"]) * work.phases
         cores = np.minimum(tiles, t.get("cores", chip.cube_cores))
-        parts = math.prod(np.ceil(size / t[f"taps{at}"]) for at, size in enumerate(_window(work)))
+        parts = math.prod(np.ceil(size / t[f"taps{at}"]) for at, size in enumerate(window_of(work)))
         return {
             "window_parts": parts,
             "row_tiles": row_tiles,
@@ -176,15 +177,10 @@ def _swept(work: Convolution, t: Columns) -> Any:
     return sums.T
 
 
-def _window(work: Convolution) -> tuple[int, ...]:
-    """The taps of the phase that has most."""
-    return tuple(axis.most_taps for axis in axes_of(work))
-
-
 def _window_parts(work: Convolution, chip: Chip) -> list[tuple[int, ...]]:
     span = math.prod(axis.patch(1, axis.most_taps) for axis in axes_of(work))
     is_small = span <= _SMALL_WINDOW and 4 * span * CUBE_ROWS * BLOCK_BYTES <= chip.l1_bytes
-    return [_window(work), *(() if is_small else _boxes(_window(work), _TAPS))]
+    return [window_of(work), *(() if is_small else _boxes(window_of(work), _TAPS))]
 
 
 def _boxes(sizes: tuple[int, ...], volumes: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
