@@ -138,7 +138,7 @@ def test_causal_attention_skips_the_blocks_above_the_diagonal():
 
 
 def lowered_by_every_pass(graph, feeds=None, chip=CHIP, opset=None, check=False):
-    result = npulab.optimize(graph, to="tile", chip=chip, check=check)
+    result = npulab.optimize(graph, to="tile", chip=chip, check=check, strict=check)
     assert not check or {step.verdict.status for step in result.steps} == {"equivalent"}
     feeds = feeds_for(graph) | (feeds or {})
     assert_agrees(graph, npulab.run(result.graph, feeds, mode="memory").values(), feeds, opset)
