@@ -48,8 +48,10 @@ def key_by_name(function: Callable[..., Any], static: Hashable, signature: objec
     return repr((_machine(), _SOURCE, function.__module__, function.__qualname__, static, signature))
 
 
-def key_by_program(lowered: Any, options: object) -> str:
-    return repr((_machine(), lowered.as_text(), str(lowered.in_tree), options))
+def key_by_program(lowered: Any, options: object) -> str | None:
+    """None where the text leaves out constants, as newer versions of JAX do with arrays that a function closes over."""
+    text = lowered.as_text()
+    return None if "jax.const" in text else repr((_machine(), text, str(lowered.in_tree), options))
 
 
 def _are_covered(functions: list[Any]) -> bool:

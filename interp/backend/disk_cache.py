@@ -13,9 +13,6 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from npulab.support.errors import InputError
-from npulab.support.files import replacing
-
 # Past this many files, the older half of the cache is deleted. A file has about 10 KB.
 _MOST_ENTRIES = 40_000
 _SUFFIX = ".program"
@@ -34,12 +31,11 @@ def read(key: str) -> bytes | None:
 def write(key: str, content: bytes) -> None:
     if entry := _entry(key):
         # A cache that cannot be written costs time, and nothing else.
-        with suppress(OSError, InputError):
+        with suppress(OSError):
             _trim(entry.parent)
             entry.unlink(missing_ok=True)
-            entry.touch(0o600)  # whatever the umask is, since the new file takes over this mode
-            with replacing(entry) as scratch:
-                scratch.write_bytes(_digest(entry, content) + content)
+            entry.touch(0o600, exist_ok=False)
+            entry.write_bytes(_digest(entry, content) + content)  # whoever reads half of it finds a wrong digest
 
 
 def _digest(entry: Path, content: bytes) -> bytes:

@@ -8,12 +8,13 @@ from __future__ import annotations
 import pickle
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import serialize_executable
+from jaxlib import xla_client
 
 from npulab.interp.backend import disk_cache
 from npulab.interp.backend.cache_keys import key_by_name, key_by_program
@@ -39,6 +40,17 @@ def to_numpy(tensor: Any) -> Array:
     return np.asarray(tensor if isinstance(tensor, np.ndarray | np.generic) else tensor.block_until_ready())
 
 
+@cache
+def _device() -> Any:
+    """JAX's own CPU client hands each call to another thread, which takes five times as long as a small program runs.
+
+    The switch for that is global, so we have a client of our own.
+    """
+    default = jax.devices()[0]
+    client: Any = default.platform == "cpu" and xla_client.make_cpu_client(asynchronous=False)
+    return client.devices()[0] if client else default
+
+
 def signature_of(arrays: Sequence[Any]) -> Signature:
     return tuple(None if array is None else (array.shape, array.dtype) for array in arrays)
 
@@ -61,17 +73,19 @@ def executable(function: Callable[..., Any], static: Hashable, signature: Signat
     if by_name and (compiled := _loaded(disk_cache.read(by_name))):
         return compiled
     abstract = [each and jax.ShapeDtypeStruct(*each) for each in signature]
-    with tracing():
-        traced = jax.jit(partial(function, static), keep_unused=True).trace(*abstract)
+    with tracing(), jax.default_device(_device()):
+        # Without a name, an op and a primitive that are the same program share it.
+        traced = jax.jit(lambda *arrays: function(static, *arrays), keep_unused=True).trace(*abstract)
         lowered = traced.lower()
     options = _as_written(traced.jaxpr)
     # This key also outlives changes to our source that leave the op alone.
     by_program = key_by_program(lowered, options)
-    if not (compiled := _loaded(content := disk_cache.read(by_program))):
+    if not (compiled := _loaded(content := disk_cache.read(by_program) if by_program else None)):
         with _jax_events() as events:
             compiled = lowered.compile(options)
         # An executable that was loaded, as from JAX's own cache, loses its code when it is serialized again.
-        if content := None if _JAX_CACHE_HIT in events else _serialized(compiled):
+        content = None if _JAX_CACHE_HIT in events else _serialized(compiled)
+        if by_program and content:
             disk_cache.write(by_program, content)
     if by_name and content:
         disk_cache.write(by_name, content)
@@ -112,5 +126,5 @@ def _loaded(content: bytes | None) -> Any:
     with suppress(Exception):
         if content:
             code, takes, gives = pickle.loads(content)
-            return serialize_executable.deserialize_and_load(code, takes, gives, execution_devices=jax.devices()[:1])
+            return serialize_executable.deserialize_and_load(code, takes, gives, _device().client, [_device()])
     return None
