@@ -34,9 +34,6 @@ def _truncated(x: Tensor, dtype: DType) -> Tensor:
     """ONNX leaves a float that does not fit undefined. On any device, this gives what x86's vector units give."""
     xp = namespace(x)
     x = x if x.dtype == dtypes.FLOAT64 else x.astype(np.float32)
-    if dtypes.BITS[dtype] < 8:  # ONNX's own tests want 0 here
-        fits = (x > dtypes.info(dtype).min - 1) & (x < dtypes.info(dtype).max + 1)
-        return xp.where(fits, x, 0).astype(np.int8).astype(dtype)
     register = dtypes.INT64 if dtype.itemsize == 8 else dtypes.INT32
     if dtype in (np.uint32, np.uint64):
         half = 2 ** (dtypes.BITS[dtype] - 1)

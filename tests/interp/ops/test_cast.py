@@ -56,6 +56,12 @@ def test_narrow_integers_wrap_and_float4_saturates(mode):
     assert small.astype(float).tolist() == [0, 0, 0.5, 1, 1, 1, -1.5, 2, 4, 6]
 
 
+@MODES
+def test_floats_wrap_into_four_bits_as_in_onnxruntime(mode):
+    (wrapped,) = run([case("Cast", [-9.0, -8.0, 7.0, 8.0, 15.0], to="int4")], mode)
+    assert wrapped.astype(int).tolist() == [7, -8, 7, -8, -1]
+
+
 def test_a_float_that_does_not_fit_gives_the_same_integer_in_both_modes():
     cases = [case("Cast", np.append(VALUES, [5e9, -1e19]), to=dtype) for dtype in dtypes.INTEGERS]
     for step, jit in zip(run(cases, "step"), run(cases, "jit")):
