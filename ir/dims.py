@@ -199,6 +199,8 @@ def substitute(dim: Dim, sizes: Mapping[str, Known]) -> Dim:
     """Put sizes in the place of symbols. A division by a size of 0 gives an unknown."""
     if not isinstance(dim, SymDim) or dim.symbols.isdisjoint(sizes):
         return dim
+    if dim.text in dim.symbols:
+        return sizes[dim.text]
 
     def value_of(atom: Atom) -> Dim:
         if not atom.function:

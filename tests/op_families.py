@@ -14,9 +14,9 @@ TIES = np.float32([[1, 3, 3, 0], [2, 2, -1, -1]])
 BOXES = np.concatenate([UNIT[:, :2] / 3, UNIT[:, 2:] + 1], 1)[None]
 
 
-def recurrent(op, gates, *extra, ways=1, **attrs):
+def recurrent(op, gates, *extra, ways=1, steps=4, batch=3, **attrs):
     weights = floats(ways, gates * 3, 2), floats(ways, gates * 3, 3), floats(ways, gates * 6)
-    return case(op, floats(4, 3, 2), *weights, *extra, hidden_size=3, outputs=3 if op == "LSTM" else 2, **attrs)
+    return case(op, floats(steps, batch, 2), *weights, *extra, hidden_size=3, outputs=3 if op == "LSTM" else 2, **attrs)
 
 
 FAMILIES = {
@@ -169,6 +169,9 @@ FAMILIES = {
         recurrent("RNN", 1, activations=["LeakyRelu"], activation_alpha=[0.25], direction="reverse"),
         recurrent("GRU", 3, None, floats(1, 3, 3), linear_before_reset=1, clip=0.75),
         recurrent("LSTM", 4, np.int32([4, 2, 0]), *floats(2, 2, 3, 3), floats(2, 9), ways=2, direction="bidirectional"),
+        # Step mode cuts the first into blocks, and the second is too long for that.
+        recurrent("GRU", 3, np.int32([37, 16, 17, 0, 1, 32]), steps=37, batch=6, ways=2, direction="bidirectional"),
+        recurrent("RNN", 1, steps=2100, batch=1, activations=["Sigmoid"]),
     ],
     "spectral": [
         case("DFT", floats(2, 6, 2), 8, inverse=1),

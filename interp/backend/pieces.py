@@ -77,7 +77,7 @@ def _reduction(equation: Any) -> Function:
 
 def _window_sum(equation: Any) -> Function:
     params, shape = equation.params, equation.outvars[0].aval.shape
-    if set(params["base_dilation"]) != {1} or math.prod(shape + params["window_dimensions"]) > 16 * LARGE:
+    if set(params["base_dilation"]) != {1} or math.prod(shape + params["window_dimensions"]) > 2 * LARGE:
         return _alone(equation)
     fields = zip(params["window_dimensions"], params["window_strides"], params["window_dilation"])
     window = [Slide._make((*field, *ends, size)) for field, ends, size in zip(fields, params["padding"], shape)]

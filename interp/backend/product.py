@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import jax.numpy as jnp
 import numpy as np
 
-from npulab.interp.backend.flat import LARGE
 from npulab.interp.backend.implementation import Tensor
 from npulab.interp.backend.xla import on_xla
 from npulab.ir import Array
@@ -16,7 +16,10 @@ from npulab.ir.core.dtypes import aligned_empty
 _SIDES = 32, 128, 512
 # In multiply-adds: what one call is filled up to, and the most that a padded product may cost in all.
 _A_CALL = 2**18
-_MOST_PADDED = 2**24
+_MOST_PADDED = 2**26
+_MOST_ROWS = 128
+# Copying more elements than this costs more than a call.
+_MOST_COPIED = 2**16
 ROW_MULTIPLE = 16
 
 
@@ -43,15 +46,26 @@ def product(a: Array, b: Array) -> Array:
 def _stacked(a: Array, b: Array) -> Array:
     (count, rows, depth), columns = a.shape, b.shape[2]
     m, k, n = (next((side for side in _SIDES if side >= size), size) for size in (rows, depth, columns))
-    if max(m, k, n) <= _SIDES[-1] and count * m * k * n <= _MOST_PADDED and count * rows * columns < LARGE:
-        group = max(_A_CALL // (m * k * n), 1)
-        calls = -(-count // group)
-        a, b = _grown(a, (calls * group, m, k)), _grown(b, (calls * group, k, n))
-        parts = [_multiply(a[at : at + group], b[at : at + group]) for at in range(0, count, group)]
-        return np.concatenate([part[: count - call * group, :rows, :columns] for call, part in enumerate(parts)])
-    # The right operand is mostly a weight, and is left in place. The rows follow the batch or the sequence.
-    m = rows + -rows % ROW_MULTIPLE if count == 1 and rows % ROW_MULTIPLE and a.size < b.size else rows
-    return _multiply(_grown(a, (count, m, depth)), b)[:, :rows]
+    is_dear_to_pad = count == 1 and max(a.size, b.size) > _MOST_COPIED
+    if not is_dear_to_pad and max(k, n) <= _SIDES[-1] and count * m * k * n <= _MOST_PADDED:
+        return _in_blocks(a, b, min(m, _MOST_ROWS), k, n)
+    # The larger operand is mostly a weight, and is left in place. The other follows the batch, sequence or image.
+    if count == 1 and a.size < b.size:
+        a = _grown(a, (1, rows + -rows % ROW_MULTIPLE, depth))
+    elif count == 1 and columns > 1:
+        b = _grown(b, (1, depth, columns + -columns % ROW_MULTIPLE))
+    return _multiply(a, b)[:, :rows, :columns]
+
+
+def _in_blocks(a: Array, b: Array, m: int, k: int, n: int) -> Array:
+    (count, rows, _), columns = a.shape, b.shape[2]
+    group = max(_A_CALL // (m * k * n), 1)
+    a, b = _grown(a, (count + -count % group, rows + -rows % m, k)), _grown(b, (count + -count % group, k, n))
+    result = np.empty((count, rows, columns), a.dtype)
+    for at, row in itertools.product(range(0, count, group), range(0, rows, m)):
+        block = _multiply(a[at : at + group, row : row + m], b[at : at + group])
+        result[at : at + group, row : row + m] = block[: count - at, : rows - row, :columns]
+    return result
 
 
 def _multiply(a: Array, b: Array) -> Array:

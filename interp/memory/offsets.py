@@ -108,7 +108,8 @@ def _require_complete(graph: Graph, values: Mapping[str, Value], offsets: Mappin
         if [node.op for node in graph.nodes] == [KERNEL]:
             return  # its tiles have their addresses, and nothing lies between kernels
         level = "device" if graph.level == "graph" else graph.level
-        raise InputError(f'memory mode needs a memory plan, and this graph has none; optimize it with to="{level}"')
+        advice = f'optimize it with to="{level}" (opt --to {level})'
+        raise InputError(f"memory mode needs a memory plan, and this graph has none; {advice}")
     known = set(graph.constants)  # before the graph runs, and so as good as a constant
     for node in graph.nodes:
         is_known = has_trait(node, Trait.SHAPE_ONLY) or all(value.name in known for value in node.operands)

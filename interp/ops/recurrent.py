@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -11,10 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from npulab.interp.backend.implementation import Call, Function, Tensor, implements
+from npulab.interp.backend.implementation import Call, Function, Tensor, as_computed, implements, namespace
+from npulab.interp.backend.windows import padded
+from npulab.interp.backend.xla import on_xla
 from npulab.interp.ops.activation import ACTIVATIONS
 from npulab.interp.ops.indexing import require_lengths, reversed_within
+from npulab.ir import Array
 from npulab.ir.ops.recurrent import DEFAULT_ACTIVATIONS
+
+_BLOCK_STEPS, _BLOCK_BATCH = 16, 4
+# In weights read: what a call costs at least, and from where on a program for the very shape pays.
+_A_CALL, _MOST_BLOCKED = 2**13, 2**20
 
 # Each function, and the defaults of the alpha and beta that it takes.
 _FUNCTIONS: dict[str, tuple[Function, tuple[float, ...]]] = {
@@ -82,14 +90,37 @@ def _activations(call: Call) -> list[Function]:
     return functions
 
 
-def _scanned(cell: Cell, inputs: Tensor, lengths: Tensor, states: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def _scanned(static: tuple[Call, int], x: Tensor, lengths: Tensor, *operands: Tensor) -> tuple[Tensor, ...]:
+    """One direction's history and last states. A state stays as it is once its sequence has ended."""
+    (call, way), (w, r, b, p, *states) = static, operands
+    functions = _activations(call)[way * len(DEFAULT_ACTIVATIONS[call.op]) :]
+    cell = Cell(call, r, b[len(r) :], p, functions)
+
     def advance(old: Sequence[Tensor], item: tuple[Tensor, Tensor]) -> tuple[list[Tensor], Tensor]:
-        new, live = _CELLS[cell.call.op](cell, item[1], *old), (item[0] < lengths)[:, None]
+        new, live = _CELLS[call.op](cell, item[1], *old), (item[0] < lengths)[:, None]
         return [jnp.where(live, *pair) for pair in zip(new, old)], jnp.where(live, new[0], 0)
 
-    last, history = lax.scan(advance, list(states), (jnp.arange(len(inputs)), inputs))
-    # onnxruntime gives zeros, not the initial state, for a sequence of no steps.
-    return history, *(jnp.where(lengths[:, None] > 0, state, 0) for state in last)
+    last, history = lax.scan(advance, states, (jnp.arange(len(x)), jnp.matmul(x, w.T) + b[: len(r)]))
+    return history, *last
+
+
+def _in_blocks(static: tuple[Call, int], x: Array, lengths: Array, *operands: Array) -> tuple[Array, ...]:
+    """The same on blocks of one size, so that one compile serves all small batches and lengths."""
+    (call, way), weights, (steps, batch, _) = static, operands[:4], x.shape
+    spare, any_shape = (0, -batch % _BLOCK_BATCH), (Call(call.op, call.attrs, (), {}, wide=False), way)
+    blocks = -(-steps // _BLOCK_STEPS) * -(-batch // _BLOCK_BATCH)
+    if blocks * max(sum(each.size for each in weights), _A_CALL) > _MOST_BLOCKED:
+        return on_xla(_scanned, any_shape, x, lengths, *operands)
+    x, lengths = padded(x, [(0, -steps % _BLOCK_STEPS), spare, (0, 0)], 0), padded(lengths.astype(np.int64), [spare], 0)
+    states = [np.array(padded(state, [spare, (0, 0)], 0)) for state in operands[4:]]
+    history = np.empty((len(x), *states[0].shape), x.dtype)
+    for row, step in itertools.product(range(0, batch, _BLOCK_BATCH), range(0, steps, _BLOCK_STEPS)):
+        block = slice(step, step + _BLOCK_STEPS), (rows := slice(row, row + _BLOCK_BATCH))
+        so_far = [state[rows] for state in states]
+        history[block], *last = on_xla(_scanned, any_shape, x[block], lengths[rows] - step, *weights, *so_far)
+        for old, new in zip(so_far, last):
+            old[...] = new
+    return history[:steps, :batch], *(state[:batch] for state in states)
 
 
 def _guard(call: Call, x: Tensor, *operands: Tensor) -> None:
@@ -97,23 +128,27 @@ def _guard(call: Call, x: Tensor, *operands: Tensor) -> None:
         require_lengths(operands[3], x.shape[1 if call["layout"] else 0])
 
 
-@implements(*_CELLS, guard=_guard)
-def recurrent(call: Call, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor) -> Tensor:
-    b, lengths, h, c, p = (*optional, *[None] * 5)[:5]
+def _recurrent(scan: Function, call: Call, *operands: Tensor) -> Tensor:
+    x, w, r, b, lengths, h, c, p = map(as_computed, (*operands, *[None] * 5)[:8])
     if call["layout"]:
         x, h, c = (None if each is None else each.swapaxes(0, 1) for each in (x, h, c))
     (steps, batch, _), (ways, rows, hidden) = x.shape, r.shape
-    b = jnp.zeros((ways, 2 * rows), x.dtype) if b is None else b
-    p = jnp.zeros((ways, 3 * hidden), x.dtype) if p is None else p
+    b = np.zeros((ways, 2 * rows), x.dtype) if b is None else b
+    p = np.zeros((ways, 3 * hidden), x.dtype) if p is None else p
     lengths = np.full(batch, steps) if lengths is None else lengths
     given = [h, c] if call.op == "LSTM" else [h]
-    states = [jnp.zeros((ways, batch, hidden), x.dtype) if each is None else each for each in given]
-    functions, results = _activations(call), []
+    states = [np.zeros((ways, batch, hidden), x.dtype) if each is None else each for each in given]
+    results = []
     for way in range(ways):
         backward = way == 1 or call["direction"] == "reverse"
-        cell = Cell(call, r[way], b[way, rows:], p[way], functions[way * len(DEFAULT_ACTIVATIONS[call.op]) :])
-        inputs = (reversed_within(x, lengths) if backward else x) @ w[way].T + b[way, :rows]
-        history, *last = _scanned(cell, inputs, lengths, [state[way] for state in states])
+        inputs = reversed_within(x, lengths) if backward else x
+        history, *last = scan((call, way), inputs, lengths, *(each[way] for each in (w, r, b, p, *states)))
+        xp = namespace(history)
+        # onnxruntime gives zeros, not the initial state, for a sequence of no steps.
+        last = [xp.where(lengths[:, None] > 0, state, 0) for state in last]
         results.append((reversed_within(history, lengths) if backward else history, *last))
-    history, *last = (jnp.stack(each, -3) for each in zip(*results))
-    return [jnp.moveaxis(each, -2, 0) if call["layout"] else each for each in (history, *last)]
+    stacked = [xp.stack(each, -3) for each in zip(*results)]
+    return [xp.moveaxis(each, -2, 0) if call["layout"] else each for each in stacked]
+
+
+implements(*_CELLS, guard=_guard, step=partial(_recurrent, _in_blocks))(partial(_recurrent, _scanned))

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
-from weakref import WeakKeyDictionary, finalize
+from weakref import WeakKeyDictionary, WeakValueDictionary, finalize
 
 import jax
 import numpy as np
 
-from npulab.interp.backend.flat import LARGE, run_flat
+from npulab.interp.backend.flat import run_flat
 from npulab.interp.backend.implementation import (
     IMPLEMENTATIONS,
     Call,
@@ -23,19 +21,28 @@ from npulab.interp.backend.implementation import (
     static_positions,
 )
 from npulab.interp.backend.pieces import run_traced
-from npulab.interp.backend.product import ROW_MULTIPLE
-from npulab.interp.backend.xla import executable, signature_of, to_numpy
+from npulab.interp.backend.xla import to_numpy
 from npulab.interp.step.layout import run_in_layouts
-from npulab.ir import Array, Graph, Node, Trait, Value, has_trait
+from npulab.ir import Array, Graph, Node, Value
 from npulab.ir.analysis.weights import require_weights
 from npulab.ir.core import dtypes
 from npulab.ir.core.definition import unsupported_forms
+from npulab.ir.core.graph import fingerprint
 from npulab.ir.core.layout import uses_layouts
 from npulab.support.errors import ExecutionError, UnsupportedError
 
-_CALLS: WeakKeyDictionary[Node, tuple[list[int], dict[object, Call]]] = WeakKeyDictionary()
-_CALLS_A_NODE = 64
-_NATIVE_FLOATS = frozenset({dtypes.FLOAT32, dtypes.FLOAT64})
+_MOST_CALLS = 1024
+
+
+class _Calls(dict[object, Call]):
+    """The calls of nodes that are alike but for their operands' contents, as those of a model's layers are."""
+
+    def __init__(self, node: Node) -> None:
+        self.positions = static_positions(node)
+
+
+_CALLS: WeakKeyDictionary[Node, _Calls] = WeakKeyDictionary()
+_SHARED_CALLS: WeakValueDictionary[object, _Calls] = WeakValueDictionary()
 
 
 @contextmanager
@@ -63,19 +70,13 @@ def require_runnable(graph: Graph) -> None:
 
 def run_node(node: Node, operands: Sequence[Array | None], wide: bool = False) -> tuple[Array, ...]:
     """One node's results. Call it inside `running()`."""
-    return tuple(map(to_numpy, _start(node, operands, wide)))
-
-
-def _start(node: Node, operands: Sequence[Tensor], wide: bool) -> Sequence[Tensor]:
-    """Like `run_node`, but operands and results may be JAX arrays on which XLA is still at work."""
     if uses_layouts(node):
-        return run_in_layouts(run_node, node, _on_host(operands), wide)
-    call = call_for(node, operands, wide)
+        return tuple(run_in_layouts(run_node, node, operands, wide))
+    return tuple(map(to_numpy, _results(node, call_for(node, operands, wide), operands)))
+
+
+def _results(node: Node, call: Call, operands: Sequence[Array | None]) -> Sequence[Tensor]:
     chosen = call.implementation
-    if _is_one_program(call, operands):
-        return executable(apply, call, signature_of(operands))(*operands)  # type: ignore[no-any-return]
-    if not has_trait(node, Trait.SHAPE_ONLY):
-        operands = _on_host(operands)
     try:
         if chosen.guard:
             chosen.guard(call, *operands)
@@ -90,35 +91,17 @@ def _start(node: Node, operands: Sequence[Tensor], wide: bool) -> Sequence[Tenso
         raise ExecutionError(f"{node!r}: {error}") from None
 
 
-def _on_host(operands: Sequence[Tensor]) -> list[Any]:
-    return [each if each is None or type(each) is np.ndarray else to_numpy(each) for each in operands]
-
-
-def _is_one_program(call: Call, operands: Sequence[Tensor]) -> bool:
-    """Whether the node is large arithmetic that needs nothing of the host, so that the next need not wait for it."""
-    chosen = call.implementation
-    if call.op == "MatMul":
-        # Other products are padded to share their programs.
-        fits = operands[1].ndim == 2 and operands[0].ndim >= 2 and math.prod(call.shape[:-1]) % ROW_MULTIPLE == 0
-    else:
-        fits = chosen.runs == "flat" and not chosen.step
-    # The guards of elementwise ops concern integers alone.
-    return (
-        fits
-        and math.prod(call.shape) >= LARGE
-        and all(each is not None and each.size and each.dtype in _NATIVE_FLOATS for each in operands)
-    )
-
-
 def call_for(node: Node, operands: Sequence[Tensor], wide: bool) -> Call:
     """`make_call`, remembered. Of an operand that is not static it needs the shape alone."""
     shapes = tuple([None if operand is None else operand.shape for operand in operands])
-    if (remembered := _CALLS.get(node)) is None:
-        remembered = _CALLS[node] = static_positions(node), {}
-    positions, calls = remembered
-    statics = tuple([(operands[index].dtype, operands[index].tobytes()) for index in positions])
+    if (calls := _CALLS.get(node)) is None:
+        ports = tuple(value and value.dtype for value in node.inputs), len(node.outputs)
+        # Equal bodies may differ in names, which errors show.
+        likeness = object() if node.subgraphs else (node.op, fingerprint(node.attrs), ports)
+        calls = _CALLS[node] = _SHARED_CALLS.setdefault(likeness, _Calls(node))
+    statics = tuple([(operands[index].dtype, operands[index].tobytes()) for index in calls.positions])
     if (key := (shapes, statics, wide)) not in calls:
-        if len(calls) > _CALLS_A_NODE:
+        if len(calls) > _MOST_CALLS:
             calls.clear()
         calls[key] = make_call(node, operands, wide)
     return calls[key]
@@ -138,22 +121,24 @@ def widen(array: Array) -> Array:
 
 
 class _Widened:
-    """Wide copies of weights, each kept for as long as its weight lives, up to a total size."""
+    """Wide copies of weights, each kept from its second use for as long as its weight lives, up to a total size."""
 
     def __init__(self, room: int) -> None:
         self.room = room
-        self.copies: dict[int, Array] = {}
+        self.copies: dict[int, Array | None] = {}
 
     def get(self, weight: Array) -> Array:
         if (copy := self.copies.get(id(weight))) is not None:
             return copy
         copy = widen(weight)
+        if id(weight) not in self.copies:
+            self.copies[id(weight)] = None
+            finalize(weight, self._drop, id(weight))
         # A run reads its weights in a cycle, so evicting old copies for new ones would never give a hit.
-        if copy is not weight and copy.nbytes <= self.room:
+        elif copy is not weight and copy.nbytes <= self.room:
             copy.flags.writeable = False
             self.copies[id(weight)] = copy
             self.room -= copy.nbytes
-            finalize(weight, self._drop, id(weight))
         return copy
 
     def _drop(self, key: int) -> None:
@@ -170,17 +155,17 @@ def run_steps(
     """The outputs, and after them the values named in `keep`. The rest are freed after their last use."""
     wanted = [*(value.name for value in graph.outputs), *keep]
     uses = Counter(wanted) + Counter({name: len(readers) for name, readers in graph.consumers.items()})
-    env: dict[str, Tensor] = {name: widen(array) if wide else array for name, array in inputs.items()}
+    env = {name: widen(array) if wide else array for name, array in inputs.items()}
 
-    def read(value: Value) -> Tensor:
+    def read(value: Value) -> Array:
         return env[value.name] if value.data is None else read_constant(value, wide)
 
     with running():
         for node in graph.nodes:
-            results = _start(node, [None if value is None else read(value) for value in node.inputs], wide)
+            results = run_node(node, [None if value is None else read(value) for value in node.inputs], wide)
             env.update((value.name, result) for value, result in zip(node.outputs, results) if uses[value.name])
             for value in node.operands:
                 uses[value.name] -= 1
                 if not uses[value.name]:
                     env.pop(value.name, None)
-    return {name: to_numpy(read(graph.values[name])) for name in wanted}
+    return {name: read(graph.values[name]) for name in wanted}

@@ -11,7 +11,7 @@ import pytest
 
 import npulab
 from npulab.interp import running
-from npulab.interp.backend import disk_cache, xla
+from npulab.interp.backend import disk_cache, flat, xla
 from npulab.interp.backend.flat import LARGE
 from npulab.interp.backend.implementation import IMPLEMENTATIONS, Implementation
 from npulab.interp.backend.pieces import _row_sums
@@ -33,6 +33,7 @@ def afresh(function, static=None):
 
 def tanh_of_zeros():
     xla.executable.cache_clear()
+    flat._for_any_shape.cache_clear()
     builder = npulab.GraphBuilder()
     graph = builder.build(y=builder.op("Tanh", builder.input("x", "float32", (LARGE,))))
     return npulab.run(graph, {"x": np.zeros(LARGE, "float32")})["y"][0]

@@ -1,6 +1,7 @@
 """Step mode's shared programs against NumPy, its determinism, and its cache."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -40,6 +41,9 @@ def draw(*shape, dtype="float32"):
         ((4, 5), (1, 1, 5, 2)),
         ((2, 3, 40), (40, 6)),
         ((3, 600), (600, 7)),
+        ((300, 300), (300, 9)),
+        ((9, 300), (300, 300)),
+        ((300, 20), (20, 30)),
         ((2, 0), (0, 3)),
         ((0, 2, 3), (3, 4)),
     ],
@@ -61,6 +65,14 @@ def test_arithmetic_is_as_written_at_every_size(size):
     np.testing.assert_array_equal(run("Gemm", x, scale, x, alpha=0.3, beta=0.7), x * scale * 0.3 + x * 0.7)
     half = x.astype("float16")
     np.testing.assert_array_equal(run("Mul", half, half), half * half, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("a", "b"), [((3, 5000), (5000,)), ((2, 70_000), (2, 1)), ((2, 9, 100, 90), (9, 1, 1)), ((400, 1), (1, 300))]
+)
+def test_broadcasts_across_chunks(a, b):
+    a, b = draw(*a), draw(*b)
+    np.testing.assert_array_equal(run("Sub", a, b), a - b, strict=True)
 
 
 @pytest.mark.parametrize("shape", [(3, 1, 2), (70, 17, 16), (2, 300, 3), (2, 130, 130)])
@@ -125,7 +137,27 @@ def test_wide_weights_are_freed_with_their_graph():
     x, room = draw(3), step._WIDENED.room
     graph = graph_of("Add", x, constants=[x])
     npulab.run(graph, {"x0": x}, wide=True)
+    assert step._WIDENED.room == room
+    npulab.run(graph, {"x0": x}, wide=True)
     assert step._WIDENED.room == room - 2 * x.nbytes
     del graph
     gc.collect()
     assert step._WIDENED.room == room
+
+
+def test_a_recurrent_op_takes_one_program_for_all_batches_and_lengths():
+    weights = draw(1, 8, 3), draw(1, 8, 2)
+    run("LSTM", draw(5, 2, 3), constants=weights, hidden_size=2)
+    programs = executable.cache_info().misses
+    for steps, batch in ((1, 1), (17, 9), (40, 4)):
+        run("LSTM", draw(steps, batch, 3), constants=weights, hidden_size=2)
+    assert executable.cache_info().misses == programs
+
+
+def test_threads_do_not_share_chunks():
+    def sums_are_right(seed):
+        a, b = np.random.default_rng(seed).normal(size=(2, 3, 30_000)).astype(np.float32)
+        return all(np.array_equal(run("Add", a, b), a + b) for _ in range(20))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(sums_are_right, range(4)))
