@@ -79,11 +79,21 @@ def _recurrent(node: Node, x: Array, operands: Operands) -> OpError:
     return OpError(_longest_axis(operands), 2.0)
 
 
-@OP_ERRORS.of("Resize", "GridSample", "RoiAlign", "DeformConv", "DFT", "STFT")
+@OP_ERRORS.of("Resize", "GridSample", "RoiAlign", "DeformConv")
 def _by_coordinates(node: Node, x: Array, operands: Operands) -> OpError:
-    """A coordinate or an angle is off in proportion to the axis, and not to its root."""
+    """A coordinate is off in proportion to the axis, and not to its root."""
     finite = x[np.isfinite(x)].astype(np.float64)
     return OpError(_longest_axis(operands) ** 2, float(np.abs(finite).mean()) if finite.size else 0.0)
+
+
+@OP_ERRORS.of("DFT", "STFT")
+def _fourier(node: Node, x: Array, operands: Operands) -> OpError:
+    """An angle reaches a turn for each sample, and the errors of all add up, even in a part that is exactly 0."""
+    axis = -2 if node.op == "STFT" or len(operands) < 3 or operands[2] is None else int(operands[2])
+    bins = call_for(node, operands, True).results[0].static_shape[axis]
+    length = max(bins * 2 if node.attrs["onesided"] else bins, 1)
+    summed = _by_coordinates(node, x, operands).cancelling * math.tau * math.sqrt(length)
+    return OpError(length**2, summed / length if node.attrs.get("inverse") else summed)
 
 
 @OP_ERRORS.of(Trait.CONVOLUTION)

@@ -11,7 +11,7 @@ import pandas
 import pytest
 from dumps import from_onnxruntime, narrowed, thinned
 from onnx_oracle import parse
-from op_cases import expected_results, graph_of
+from op_cases import case, expected_results, graph_of
 from op_families import DATA_SIZED, FAMILIES
 from pictures import ODD_NAMES, Page, oddly_named
 from scipy.special import erf
@@ -220,6 +220,14 @@ def test_no_op_of_onnxruntime_raises_an_alarm(family):
     results = [array for each in cases for array in expected_results(each)]
     verdict = npulab.check_dump(graph, feeds | {value.name: array for value, array in zip(graph.outputs, results)})
     assert len(verdict.layers) == len(results) and set(not_ok(verdict).values()) <= {"drowned"}, verdict
+
+
+@pytest.mark.parametrize("length", [6, 12, 100, 400])
+def test_a_fourier_transform_rounds_with_its_whole_signal(length):
+    transform = case("DFT", np.random.default_rng(length).standard_normal((8, length, 1), np.float32))
+    (graph, feeds), (result,) = graph_of(transform), expected_results(transform)
+    right, wrong = (npulab.check_dump(graph, feeds | {graph.outputs[0].name: result * gain}) for gain in (1, 1.01))
+    assert (right.status, wrong.status) == ("equivalent", "different")
 
 
 def test_a_transformer_from_onnxruntime_is_equivalent(tmp_path):
