@@ -91,7 +91,7 @@ def check(
             rules = replace(rules, quantizes=quantizes_anew(before, after), narrows=narrows(before, after))
         verdict = checker.check(before, after, rules, end_to_end=True)
     if verdict.status == "equivalent" and max_error is not None:
-        return replace(verdict, notes=(*verdict.notes, _what_was_accepted(rules)))
+        return replace(verdict, notes=(*verdict.notes, _what_was_accepted(rules)), loss_accepted=True)
     if verdict.status == "equivalent" and verdict.accuracy_loss >= tuning.LARGE_ACCURACY_LOSS:
         message = f"the second graph is {verdict.accuracy_loss:,.0f} times less accurate than the first"
         warnings.warn(message, AccuracyWarning, stacklevel=2)
@@ -102,7 +102,7 @@ def _what_was_accepted(rules: Rules) -> str:
     accepted = f"a relative L2 error of up to {rules.max_error:g} was accepted"
     if rules.quantizes:
         return f"{accepted}; since the second graph quantizes, only ordinary inputs and your own were judged"
-    return accepted + ", and overflow on large inputs, unless each input has a range" * rules.narrows
+    return accepted + "; overflow on large inputs counts only if every input has a range" * rules.narrows
 
 
 def ordinary_inputs(

@@ -12,7 +12,7 @@ from npulab.ir import Array, Graph
 from npulab.ir.formats.npz import save_arrays
 from npulab.support.errors import InputError
 from npulab.support.files import PathLike
-from npulab.support.text import html_table, printable
+from npulab.support.text import html_table, labelled
 
 Status = Literal["equivalent", "different", "inconclusive"]
 
@@ -40,6 +40,8 @@ class Difference:
             parts.append(self.name)
         if self.kind == "inexact":
             parts.append("the very same values were promised")
+        if self.kind == "accuracy" and self.index is not None:  # the element is only an example of the loss
+            return "; ".join([self.detail, *parts])
         return ": ".join([*parts, self.detail] if self.detail else parts)
 
 
@@ -116,6 +118,8 @@ class Verdict:
     made_up_weights: bool = False
     # With a counterexample on made-up weights: both graphs with those filled in, so that they can be run on it.
     graphs: tuple[Graph, Graph] | None = None
+    # The user allowed an error, and it was met, so a loss of accuracy is no news.
+    loss_accepted: bool = False
 
     def __bool__(self) -> bool:
         """So that `assert check(a, b)` cannot pass by accident."""
@@ -156,13 +160,12 @@ class Verdict:
         elif self.difference and self.difference.index is None and 0 < self.error < math.inf:
             rows.append(("error", f"{self.error:.1e} of the largest value"))
         rows += self.coverage.rows() if self.status != "different" else []
-        if self.accuracy_loss >= LARGE_ACCURACY_LOSS:
+        if self.accuracy_loss >= LARGE_ACCURACY_LOSS and not self.loss_accepted:
             rows.append(("warning", f"the second graph is {self.accuracy_loss:,.0f} times less accurate"))
         return rows + [("note", note) for note in self.notes]
 
     def __str__(self) -> str:
-        lines = [f"{self.status}: {self.reason}", *(f"  {label:<9} {text}" for label, text in self._rows())]
-        return "\n".join(map(printable, lines))
+        return labelled(f"{self.status}: {self.reason}", self._rows())
 
     __repr__ = __str__
 

@@ -92,7 +92,7 @@ def optimize(
         _require_runnable_sizes(graph)
     if to != "graph":
         input_shapes(graph, shapes)
-    start, checker = Snapshot(graph, load_chip(chip), shapes, precision), Checker(settings) if check else None
+    start, checker = Snapshot(graph, load_chip(chip), shapes), Checker(settings) if check else None
     run = _Run(start, to, Allowance(graph, stays_onnx=to == "graph", regroup=regroup), checker, strict, special_values)
     work = [(each.name, partial(run.apply, each)) for each in chosen]
     if precision is not None:
@@ -218,7 +218,7 @@ class _Run:
             raise PrecisionError(_CONVERSION, shortfall(search, best), self._so_far(), refused, best.graph)
         if best.narrow:
             verify(best.graph)
-        self.current = replace(start, graph=best.graph if best.narrow else start.graph, precision=None)
+        self.current = replace(start, graph=best.graph if best.narrow else start.graph)
         verdict = Verdict(
             "equivalent", f"within the stated error: {report.summary}", error=best.error, notes=report.notes
         )
@@ -275,7 +275,7 @@ class _Run:
         raise kind(name, reason, self._so_far(), verdict, rejected)
 
     def _so_far(self) -> Result:
-        return Result(tuple(self.steps), None, self.start)
+        return Result(tuple(self.steps), None, self.start, stopped=True)
 
     @contextmanager
     def _blaming(self, each: Pass, kind: type[PassError], what: str) -> Iterator[None]:

@@ -18,6 +18,15 @@ def wrapped(line: str, indent: int = 2) -> str:
     return textwrap.fill(printable(line), COLUMNS, subsequent_indent=" " * indent)
 
 
+def fits(text: str) -> bool:
+    return max(map(len, text.split("\n"))) <= COLUMNS
+
+
+def labelled(headline: str, facts: Iterable[tuple[str, str]]) -> str:
+    """A line, and under it a line for each fact."""
+    return "\n".join(map(printable, [headline, *(f"  {label:<9} {fact}" for label, fact in facts)]))
+
+
 def text_table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str = "") -> str:
     """Columns padded with spaces. `align` has an "l" or an "r" for each column, and "l" is the default."""
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]

@@ -1,4 +1,4 @@
-"""Draws two graphs side by side, with what changed and where their results first part."""
+"""Draws two graphs side by side, with what changed and where their results first differ."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from npulab.equiv import Verdict
     from npulab.passes import PassError, Result, Step
 
-_PARTING = "results first part here"
+_PARTING = "results first differ here"
 # Changes that lie further apart than this many nodes belong to different places in the model.
 _NEARBY = 40
 

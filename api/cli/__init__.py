@@ -36,4 +36,6 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # as standard error has it
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *place, **more: tell(f"npulab: {printable(message)}")
-        sys.exit(status_of(app))
+        status = status_of(app)
+    gc.freeze()  # spares a last walk over them
+    sys.exit(status)

@@ -6,8 +6,9 @@ import typer
 
 from npulab import viz
 from npulab.cli.options import ChipOption, JsonOption, print_json
-from npulab.cli.terminal import working
+from npulab.cli.terminal import display, working
 from npulab.support.guard import claim
+from npulab.support.text import printable
 
 _CACHE_HELP = "What L2 held: cold, warm, network (activations) or loop:N (one input and N weights, if they fit)."
 _SOURCE_HELP = "Fit only this source of the table (repeatable). The others test transfer."
@@ -22,11 +23,15 @@ def command(
     cache: Annotated[str, typer.Option(metavar="STATE", help=_CACHE_HELP)] = "network",
     source: Annotated[list[str] | None, typer.Option(metavar="NAME[=STATE]", help=_SOURCE_HELP)] = None,
     refine: Annotated[bool, typer.Option("--refine", help="Start from the chip's coefficients, not afresh.")] = False,
-    csv: Annotated[str | None, typer.Option(metavar="FILE", help="Also write each kernel's two times.")] = None,
-    plot: Annotated[str | None, typer.Option(metavar="FILE.png", help="Also plot the two times.")] = None,
+    csv: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Also write each kernel's measured and estimated time.")
+    ] = None,
+    plot: Annotated[
+        str | None, typer.Option(metavar="FILE.png", help="Also plot estimated against measured times.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Fit a chip's coefficients to measured kernels, and report the cross-validated error."""
+    """Fit a chip to measured kernels. The report gives the cross-validated error."""
     from npulab.hw_model import calibrate, save_chip
 
     claim(output, csv, plot)
@@ -48,4 +53,5 @@ def command(
     if as_json:
         print_json(result.to_dict())
     else:
-        print(result)
+        display(result)
+        display(f"The fitted chip is in {printable(output)}." if output else "Add -o FILE to save the fitted chip.")

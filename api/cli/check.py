@@ -6,7 +6,7 @@ import typer
 
 from npulab.cli import options
 from npulab.cli.dumps import CsvOption, DumpOption, judge_dump
-from npulab.cli.terminal import working
+from npulab.cli.terminal import display, working
 from npulab.support.errors import InputError
 from npulab.support.guard import claim, claim_folder
 from npulab.support.text import printable
@@ -14,7 +14,7 @@ from npulab.support.text import printable
 
 def command(
     before: Annotated[str, typer.Argument(metavar="BEFORE", help="The original model.")],
-    after: Annotated[str | None, typer.Argument(metavar="[AFTER]", help="The rewritten model.")] = None,
+    after: Annotated[str | None, typer.Argument(metavar="AFTER", help="The rewritten model.")] = None,
     dump: DumpOption = None,
     csv: CsvOption = None,
     runtime: Annotated[
@@ -39,11 +39,10 @@ def command(
     seed: options.SeedOption = 0,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Test whether two models compute the same, or a device or a runtime computes one. No tolerance is needed."""
+    """Test whether two models compute the same. It also judges a dump or a runtime, and needs no tolerance."""
     import warnings
 
     from npulab.files import load
-    from npulab.ir.formats.npz import load_arrays
 
     if dump is not None:
         others = {"a second model": after, "--shape": shape, "--range": ranges, "--size": size, "--exact": exact}
@@ -64,7 +63,7 @@ def command(
 
         claim_folder(reduce, report_files(["before", "after"]))
     graphs = [load(model, freeze_defaults=freeze_defaults) for model in (before, after) if model is not None]
-    samples = [load_arrays(path) for path in inputs or ()]
+    samples = [options.load_sample(path, *graphs) for path in inputs or ()]
 
     from npulab.equiv import AccuracyWarning, check
     from npulab.runtimes import OnnxRuntime, runtime_named
@@ -89,7 +88,7 @@ def command(
         )
         if isinstance(tested, OnnxRuntime):
             verdict = tested.located(verdict, precision)
-    options.print_json(verdict.to_dict()) if as_json else print(verdict)
+    options.print_json(verdict.to_dict()) if as_json else display(verdict)
     if verdict.counterexample is not None and counterexample:
         verdict.save_counterexample(counterexample)
         options.tell(f"saved the inputs; replay them with: npulab run MODEL --inputs {printable(counterexample)}")

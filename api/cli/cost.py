@@ -21,7 +21,9 @@ def command(
     as_written: Annotated[
         bool, typer.Option("--as-written", help="Price the graph as it stands: not folded, fused or laid out.")
     ] = False,
-    top: Annotated[int | None, typer.Option(min=0, help="How many of the slowest rows to list; 0 lists all.")] = None,
+    top: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="How many of the slowest rows to list; 0 lists all.")
+    ] = None,
     csv: Annotated[str | None, typer.Option(metavar="FILE", help="Also write a row for each kernel.")] = None,
     as_json: JsonOption = False,
     batch: generation.Batch = None,
@@ -34,9 +36,10 @@ def command(
     vary: generation.Vary = None,
     plot: generation.PlotFile = None,
 ) -> None:
-    """Estimate a model's latency and buffer use on a chip, as the vendor's compiler would leave it.
+    """Estimate a model's latency and memory on a chip. It is priced as the vendor's compiler would leave it.
 
-    The chips are 910b1 to 910b4, a3, 310p and 950pr. Figures can follow the name: --chip 910b2,ub_bytes=256KiB
+    The chips are 910b1 to 910b4, a3, 310p and 950pr. To change one of a chip's figures, add it to the name:
+    --chip 910b2,ub_bytes=256KiB
     """
     from npulab.deploy.estimator import estimate
     from npulab.files import is_config, load

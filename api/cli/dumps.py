@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from npulab.cli import options
-from npulab.cli.terminal import working
+from npulab.cli.terminal import display, working
 from npulab.support.errors import InputError
 from npulab.support.guard import claim
 
@@ -29,20 +29,20 @@ def judge_dump(
     """`others` has the rest of the command's arguments by name, none of which means anything for a dump."""
     from npulab.files import load
     from npulab.ir.formats.dump import DumpFiles
-    from npulab.ir.formats.npz import load_arrays
 
     if given := [name for name, item in others.items() if item]:
         raise InputError(f"--dump judges one model on the dump's own inputs, so it cannot go with {given[0]}")
     if len(inputs or ()) > 1:
         raise InputError("a dump comes from one run, so give --inputs once")
     claim(csv)
-    tensors, graph, feeds = DumpFiles(dump), load(model), load_arrays(inputs[0]) if inputs else None
+    tensors, graph = DumpFiles(dump), load(model)
+    feeds = options.load_sample(inputs[0], graph) if inputs else None
 
     from npulab.equiv import check_dump
 
     with working("checking") as show:
         verdict = check_dump(graph, tensors, feeds, precision=precision, progress=show)
-    options.print_json(verdict.to_dict()) if as_json else print(verdict)
+    options.print_json(verdict.to_dict()) if as_json else display(verdict)
     if csv:
         verdict.layers.to_csv(csv)
     raise typer.Exit(options.EXIT_STATUS[verdict.status])

@@ -20,10 +20,12 @@ Batch = Annotated[int | None, _option("sequences at a time; 1 by default.")]
 Prompt = Annotated[int | None, _option("tokens in each prompt; 1024 by default.")]
 Generate = Annotated[int | None, _option("tokens to generate; 128 by default.")]
 Devices = Annotated[int | None, _option("shard it over so many devices.")]
-Dtype = Annotated[str | None, _option("bfloat16, float16, w8a8, w8a16 or w4a16.", "TYPE")]
+Dtype = Annotated[str | None, _option("float32, float16, bfloat16, w8a8, w8a16 or w4a16.", "TYPE")]
 HostTime = Annotated[float | None, _option("the host's time for each forward pass.", "US")]
 Passes = Annotated[list[str] | None, _option("rewrite it first, unchecked.", "FILE.py:NAME")]
-Vary = Annotated[list[str] | None, _option("sweep one of these, the chip or a figure of it; repeatable.", "batch=1,8")]
+Vary = Annotated[
+    list[str] | None, _option("sweep over an option above, the chip or one of its figures; repeatable.", "batch=1,8")
+]
 PlotFile = Annotated[str | None, _option("draw the sweep.", "FILE.png")]
 
 

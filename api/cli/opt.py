@@ -1,6 +1,6 @@
 """`npulab opt`: rewrite a model, with every pass checked."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +9,7 @@ import typer
 
 from npulab.cli import options
 from npulab.cli.status import is_our_fault
-from npulab.cli.terminal import working
+from npulab.cli.terminal import display, working
 from npulab.support.errors import InputError, MissingDataError, NpulabError
 from npulab.support.files import write_text
 from npulab.support.guard import claim
@@ -28,7 +28,7 @@ def _list_passes(wanted: bool) -> None:
             (name, "yes" if each.exact else "", (each.__doc__ or "").strip().partition("\n")[0])
             for name, each in builtin_passes().items()
         ]
-        print(text_table(("pass", "exact", "what it does"), rows))
+        display(text_table(("pass", "exact", "what it does"), rows))
         raise typer.Exit
 
 
@@ -47,7 +47,7 @@ def command(
         bool, typer.Option("--regroup", help="Also fuse and fold floats that feed an ArgMax, a quantizer or the like.")
     ] = False,
     precision: Annotated[
-        str | None, typer.Option(metavar="float16|bfloat16", help="Convert it, but for the nodes that need float32.")
+        str | None, typer.Option(metavar="float16|bfloat16", help="Convert it, except for the nodes that need float32.")
     ] = None,
     max_error: Annotated[
         float | None,
@@ -78,9 +78,8 @@ def command(
     seed: options.SeedOption = 0,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Rewrite a model with every pass checked, and print a row for each pass."""
+    """Rewrite a model with every pass checked. Each pass that changes it gets a row."""
     from npulab.files import path_and_format, require_savable, save
-    from npulab.ir.formats.npz import load_arrays
     from npulab.viz.page import suffix_of
 
     shapes, limits = options.parse_shapes(shape), options.parse_ranges(ranges)
@@ -98,7 +97,8 @@ def command(
     if devices > 1 and output and path_and_format(output, "write")[1] != ".npug":
         raise InputError(f"ONNX has no collectives; save a sharded graph as {Path(output).stem}.npug")
     with working("loading"):
-        graph, samples = _loaded(model, freeze_defaults), [load_arrays(path) for path in inputs or ()]
+        graph = _loaded(model, freeze_defaults)
+        samples = [options.load_sample(path, graph) for path in inputs or ()]
     if output:
         require_savable(graph, output)
     names = options.parse_passes(passes)
@@ -129,17 +129,26 @@ def command(
                 progress=lambda name, number, count: show(f"{name} ({number + 1} of {count})"),
             )
     except PassError as error:
-        status = _report_failure(error, output, as_json)
-        with _if_possible():
-            _write_page(error, report)
-        raise typer.Exit(status) from None
+        _report_failure(error, as_json)
+        written = _save_remains(error, Path(output)) if output else []
+        if report is not None:
+            with _if_possible():
+                _write_page(error, report, written)
+                options.tell(f"the report is in {printable(report)}")
+        raise typer.Exit(_status(error)) from None
     kept = result.precision.keep_list_text() if keep_list is not None and result.precision else None
     if output:
         save(result.graph, output)
     if keep_list is not None and kept is not None:
         write_text(keep_list, kept)
-    options.print_json(result.to_dict()) if as_json else print(result)
-    _write_page(result, report)
+    options.print_json(result.to_dict()) if as_json else display(result)
+    written = list(filter(None, [output, None if kept is None else keep_list]))
+    if report is not None:
+        _write_page(result, report, written)
+        written.append(report)
+    if not as_json:
+        advice = "; -o OUT saves the graph" * (not output)
+        display(f"  {'wrote':<9} {printable(', '.join(written)) or 'nothing'}{advice}")
 
 
 def _loaded(model: str, freeze_defaults: bool) -> "Graph":
@@ -161,20 +170,15 @@ def _if_possible() -> Iterator[None]:
         options.tell(f"npulab: {printable(problem)}")
 
 
-def _write_page(outcome: "Result | PassError", path: str | None) -> None:
-    if path is not None:
-        from npulab.viz import save_report
+def _write_page(outcome: "Result | PassError", path: str, written: Sequence[str]) -> None:
+    from npulab.viz import save_report
 
-        with working("writing the report"):
-            save_report(outcome, path)
-        options.tell(f"the report is in {printable(path)}")
+    with working("writing the report"):
+        save_report(outcome, path, written=written)
 
 
-def _report_failure(error: "PassError", output: str | None, as_json: bool) -> int:
-    """Say what happened, and keep the last good graph beside OUT, which itself stays as it was."""
-    from npulab.files import save
+def _report_failure(error: "PassError", as_json: bool) -> None:
     from npulab.passes import PrecisionError
-    from npulab.passes.pipeline import builtin_passes
 
     verdict = error.verdict
     if as_json:
@@ -185,22 +189,38 @@ def _report_failure(error: "PassError", output: str | None, as_json: bool) -> in
         }
         options.print_json({**error.result.to_dict(), "failure": failure})
     elif isinstance(error, PrecisionError):  # its message gives the error, and nothing was found to be "different"
-        print(error.result, *map(printable, verdict.notes if verdict else ()), sep="\n")
+        display("\n".join([str(error.result), *map(printable, verdict.notes if verdict else ())]))
     elif error.steps or verdict is not None:
-        print(error.result, *([] if verdict is None else ["", verdict]), sep="\n")
+        display(error.result if verdict is None else f"{error.result}\n\n{verdict}")
     options.tell(f"npulab: {printable(error)}")
-    if isinstance(error, PrecisionError):
-        return options.DIFFERENT
-    if output and (error.steps or verdict is not None):
-        out = Path(output)
+
+
+def _save_remains(error: "PassError", out: Path) -> list[str]:
+    """Keep the last good graph and the failing inputs beside OUT, which itself stays as it was."""
+    from npulab.files import save
+    from npulab.passes import PrecisionError
+
+    verdict, written = error.verdict, []
+    if not isinstance(error, PrecisionError) and (error.steps or verdict is not None):
         with _if_possible():
             save(error.graph, kept := out.with_suffix(f".last-good{out.suffix}"))
             options.tell(f"the last good graph is in {printable(kept)}")
+            written.append(str(kept))
         if verdict is not None and verdict.counterexample is not None:
             with _if_possible():
                 verdict.save_counterexample(shown := out.with_suffix(".counterexample.npz"))
                 options.tell(f"inputs that show the difference are in {printable(shown)}")
-    if verdict is None:
+                written.append(str(shown))
+    return written
+
+
+def _status(error: "PassError") -> int:
+    from npulab.passes import PrecisionError
+    from npulab.passes.pipeline import builtin_passes
+
+    if isinstance(error, PrecisionError):
+        return options.DIFFERENT
+    if error.verdict is None:
         is_ours = error.pass_name in builtin_passes() and is_our_fault(error.__cause__ or error)
         return options.OWN_ERROR if is_ours else options.BAD_INPUT
-    return options.INCONCLUSIVE if verdict.status == "inconclusive" else options.DIFFERENT
+    return options.INCONCLUSIVE if error.verdict.status == "inconclusive" else options.DIFFERENT

@@ -5,11 +5,16 @@ import os
 import re
 import sys
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from npulab.cli.terminal import for_stream
 from npulab.support.errors import InputError
+from npulab.support.text import printable
+
+if TYPE_CHECKING:
+    from npulab.ir import Array, Graph
 
 DIFFERENT = 1
 BAD_INPUT = 2
@@ -24,8 +29,8 @@ ShapeOption = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="NAME=1x128", help="An input's shape, or the size of a symbol."),
 ]
-ChipOption = Annotated[str, typer.Option("--chip", help="A built-in chip, or a chip file.")]
-SeedOption = Annotated[int, typer.Option("--seed", min=0, help="The seed of all random inputs.")]
+ChipOption = Annotated[str, typer.Option("--chip", metavar="NAME|FILE", help="A built-in chip, or a chip file.")]
+SeedOption = Annotated[int, typer.Option("--seed", metavar="N", min=0, help="The seed of all random inputs.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 InputsOption = Annotated[
     list[str] | None, typer.Option("--inputs", "-i", metavar="FILE.npz", help="A sample of your own; repeatable.")
@@ -98,9 +103,23 @@ def parse_passes(texts: list[str] | None) -> list[str] | None:
     return list(map(os.path.expanduser, names)) or None
 
 
+def load_sample(path: str, *graphs: "Graph") -> dict[str, "Array"]:
+    """A dump serves as a sample: what the graphs compute is left out. Any other name stays, and is refused later."""
+    from npulab.ir.formats.npz import array_readers
+
+    readers, inputs = array_readers(path), {value.name for value in graphs[0].inputs}
+    computed = {name for graph in graphs for name in graph.producers if name in readers} - inputs
+    if computed and not inputs.isdisjoint(readers):
+        tell(f"{printable(path)} also has tensors that the model computes; only its inputs are used")
+        readers = {name: read for name, read in readers.items() if name not in computed}
+    return {name: read() for name, read in readers.items()}
+
+
 def tell(message: str) -> None:
+    with suppress(OSError):  # so that a log of both streams keeps their order; the command's last flush reports it
+        print(end="", flush=True)
     with suppress(OSError):  # there is nowhere left to say so, and the exit status must stay
-        print(message, file=sys.stderr)
+        print(for_stream(message, sys.stderr), file=sys.stderr)
 
 
 def print_json(result: Any) -> None:

@@ -1,5 +1,6 @@
 """`npulab run`: a model's outputs on given or random inputs."""
 
+import sys
 from collections import deque
 from difflib import get_close_matches
 from itertools import starmap
@@ -7,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from npulab.cli.options import JsonOption, Model, SeedOption, ShapeOption, parse_shapes, print_json
-from npulab.cli.terminal import working
+from npulab.cli.options import JsonOption, Model, SeedOption, ShapeOption, load_sample, parse_shapes, print_json
+from npulab.cli.terminal import display, working
 from npulab.support.errors import InputError
 from npulab.support.guard import claim
-from npulab.support.text import printable, text_table
+from npulab.support.text import fits, printable, text_table
 
 if TYPE_CHECKING:
     from npulab.ir import Array, Graph
@@ -41,7 +42,6 @@ def command(
     from npulab.files import load
     from npulab.ir import bind_symbols, input_shapes
     from npulab.ir.formats.dump import save_dump
-    from npulab.ir.formats.npz import load_arrays
 
     claim(output)
     graph, shapes = load(model), parse_shapes(shape)
@@ -51,7 +51,7 @@ def command(
         raise InputError("only step mode can keep inner values")
     if inputs is not None and shapes:
         raise InputError("give --inputs or --shape, not both: the arrays have their own shapes")
-    feeds = None if inputs is None else load_arrays(inputs)
+    feeds = None if inputs is None else load_sample(inputs, graph)
     fixed = None if feeds is not None else input_shapes(graph, shapes)
 
     from npulab.equiv.checker import ordinary_inputs
@@ -73,13 +73,14 @@ def command(
         return print_json(summaries)
     shown = _kept(graph, keep or [], False).union(value.name for value in graph.outputs)
     rows = [
-        (name, f"{s['dtype']}{s['shape']}", _spell(s["min"]), _spell(s["max"]), " ".join(map(_spell, s["first"])))
+        (name, f"{s['dtype']}{s['shape']}", _spell(s["min"]), _spell(s["max"]), " ".join(map(_spell, s["first"][:3])))
         for name, s in summaries.items()
         if name in shown or not (keep_all and output)
     ]
-    print(text_table(("value" if kept else "output", "type", "min", "max", "first elements"), rows, "llrrl"))
+    table = text_table(("value" if kept else "output", "type", "min", "max", "first elements"), rows, "llrrl")
+    display(table if fits(table) or not sys.stdout.isatty() else "\n".join(starmap(_in_two_lines, rows)))
     if len(rows) < len(summaries):
-        print(f"{printable(str(output))} holds {len(summaries):,} tensors")
+        display(f"{printable(str(output))} holds {len(summaries):,} tensors")
 
 
 def _kept(graph: "Graph", names: list[str], everything: bool) -> set[str]:
@@ -99,6 +100,10 @@ def _summary(array: "Array") -> dict[str, Any]:
     least, most = (elements.min().item(), elements.max().item()) if array.size else (None, None)
     first = elements[:_SHOWN].tolist()
     return {"dtype": array.dtype.name, "shape": list(array.shape), "min": least, "max": most, "first": first}
+
+
+def _in_two_lines(name: str, kind: str, least: str, most: str, first: str) -> str:
+    return f"{printable(name)}: {kind}" + f"\n  {least} to {most}; first {first}" * bool(first)
 
 
 def _spell(number: object) -> str:

@@ -9,7 +9,7 @@ import typer
 
 from npulab import viz
 from npulab.cli import options
-from npulab.cli.terminal import working
+from npulab.cli.terminal import display, working
 from npulab.ir import Graph, Node, Shapes, Value, specialize
 from npulab.ir.core.printer import print_node
 from npulab.support.errors import InputError
@@ -22,12 +22,14 @@ _OUTPUT_HELP = "Draw into an .svg or .html file. A plot goes into .png, .svg or 
 
 def command(
     model: options.Model,
-    after: Annotated[str | None, typer.Argument(metavar="[AFTER]", help="A second model: show the change.")] = None,
+    after: Annotated[str | None, typer.Argument(metavar="AFTER", help="A second model: show the change.")] = None,
     output: Annotated[str | None, typer.Option("--output", "-o", metavar="FILE", help=_OUTPUT_HELP)] = None,
     layer: Annotated[str | None, typer.Option(metavar="NAME|FIRST:END", help="Show this part alone.")] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="How many nodes to draw before folding.")] = None,
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="How many nodes to draw before folding.")
+    ] = None,
     plot: Annotated[str | None, typer.Option(metavar="|".join(_PLOTS), help="Plot the estimate.")] = None,
-    check: Annotated[bool, typer.Option(help="With two models, find where their results first part.")] = True,
+    check: Annotated[bool, typer.Option(help="With two models, also find where their results first differ.")] = True,
     shape: options.ShapeOption = None,
     chip: options.ChipOption = "910b2",
     seed: options.SeedOption = 0,
@@ -64,7 +66,7 @@ def command(
     else:
         _print(graph, layer, as_json)
     if verdict is not None:
-        print(verdict)
+        display(verdict)
         raise typer.Exit(options.EXIT_STATUS[verdict.status])
 
 

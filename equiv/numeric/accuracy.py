@@ -81,7 +81,7 @@ def ruin_of(reruns: Reruns, output: int, before: Array, after: Array) -> str | N
         if runs is None or not is_ruined(runs[0][output], runs[1][output], reruns.attempt(feeds, wide)):
             return None
     first, second = (distance(each, reruns.wide[0][output]) for each in (before, after))
-    return f"rounding ruins the second graph's result: {_measure(before)} is {second:.1e}, and the first's {first:.1e}"
+    return f"the second graph rounds far worse: {_measure(before)} is {second:.1e}, and the first's is {first:.1e}"
 
 
 def _measure(result: Array) -> str:

@@ -32,6 +32,10 @@ def report_on(search: Search, chosen: Candidate) -> Conversion:
         if node not in chosen.narrow
     )
     products = list(filter(is_product, flow.reads))
+    casts = _count_casts(chosen.graph) - _count_casts(flow.graph)
+    before, after = _latency(search, flow.graph), _latency(search, chosen.graph)
+    is_slower = casts > 0 and before is not None and after is not None and after > before
+    slower = [f"at this size the Casts take longer than {flow.dtype.name} saves"] * is_slower
     return Conversion(
         dtype=flow.dtype.name,
         error=chosen.error,
@@ -41,11 +45,11 @@ def report_on(search: Search, chosen: Candidate) -> Conversion:
         kept=kept,
         products=len(products),
         narrow_products=len(chosen.narrow.intersection(products)),
-        casts=_count_casts(chosen.graph) - _count_casts(flow.graph),
+        casts=casts,
         shapes=dict(search.shapes),
-        latency_before_us=_latency(search, flow.graph),
-        latency_us=_latency(search, chosen.graph),
-        notes=tuple(_notes(search, chosen, kept)),
+        latency_before_us=before,
+        latency_us=after,
+        notes=(*slower, *_notes(search, chosen, kept)),
     )
 
 
@@ -58,7 +62,7 @@ def shortfall(search: Search, best: Candidate) -> str:
             text += f". The commonest reason, for {count:,} of {len(search.flow.reads):,} nodes: {why}"
         return text
     if math.isinf(best.error):
-        return f"cannot meet an error of {wanted:g}: even the fewest nodes in {name} ruin the result"
+        return f"cannot meet an error of {wanted:g}: even with the fewest nodes in {name}, the error is infinite"
     count = sum(node in best.narrow for node in search.essential)
     kind = "matmuls and convolutions" if is_product(search.essential[0]) else "nodes"
     text = (

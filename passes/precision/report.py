@@ -8,9 +8,10 @@ from typing import Any
 
 from npulab.support.errors import OutputError
 from npulab.support.files import PathLike, write_text
-from npulab.support.text import html_table, printable, text_table
+from npulab.support.text import html_table, labelled, text_table
 
-_HEADER = ("kept in float32", "op", "why")
+KEPT_HEADER = ("kept in float32", "op", "why")
+_MOST_ROWS, _ROWS_A_CAUSE = 12, 2
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class Kept:
     reason: str
     # The nodes of the original model that it stands for.
     original_names: tuple[str, ...]
+
+    @property
+    def row(self) -> tuple[str, str, str]:
+        return self.name, self.op, self.reason
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,25 +72,36 @@ class Conversion:
         samples = f"{self.samples} {'random ' * self.random_inputs}sample{'s' * (self.samples > 1)}"
         return f"{self.dtype} is {self.error:.1e} off on {samples}, where {self.max_error:g} is allowed"
 
-    def _lines(self) -> list[str]:
-        counts = [f"nodes kept in float32: {len(self.kept)}", f"Casts added: {self.casts}"]
-        if self.products:
-            counts.insert(0, f"matmuls and convolutions in {self.dtype}: {self.narrow_products} of {self.products}")
-        lines = [self.summary, "; ".join(counts)]
+    def _facts(self) -> list[tuple[str, str]]:
+        facts = [("narrowed", f"{self.narrow_products} of {self.products} matmuls and convolutions")] * bool(
+            self.products
+        )
+        kept = f"{len(self.kept) or 'no'} node{'s' * (len(self.kept) != 1)} in float32"
+        kept += "; --json and --report list them all" * (len(self._rows()) < len(self.kept))
+        facts += [("kept", kept), ("casts", f"{self.casts} added" if self.casts >= 0 else f"{-self.casts} removed")]
         if self.latency_us is not None and self.latency_before_us is not None:
-            at = next((f" at {name}={'x'.join(map(str, shape))}" for name, shape in self.shapes.items() if shape), "")
-            lines.append(f"estimated latency{at}: {self.latency_us:,.1f} us, from {self.latency_before_us:,.1f} us")
-        return [*lines, *self.notes]
+            at = next((f", at {name}={'x'.join(map(str, shape))}" for name, shape in self.shapes.items() if shape), "")
+            before, after = self.latency_before_us, self.latency_us
+            facts.append(("latency", f"{before:,.1f} us before the conversion and {after:,.1f} us after{at}"))
+        return facts + [("note", note) for note in self.notes]
 
     def _rows(self) -> list[tuple[str, str, str]]:
-        return [(each.name, each.op, each.reason) for each in self.kept]
+        """A long list is cut to the first nodes of each cause."""
+        if len(self.kept) <= _MOST_ROWS:
+            return [each.row for each in self.kept]
+        rows = []
+        for cause in dict.fromkeys(each.cause for each in self.kept):
+            alike = [each.row for each in self.kept if each.cause == cause]
+            more = len(alike) - _ROWS_A_CAUSE
+            rows += [*alike[:_ROWS_A_CAUSE], (f"and {more:,} more for {cause}", "", "")] if more > 1 else alike
+        return rows
 
     def __str__(self) -> str:
-        table = [text_table(_HEADER, self._rows()), ""] if self.kept else []
-        return "\n".join([*table, *map(printable, self._lines())])
+        table = [text_table(KEPT_HEADER, self._rows()), ""] if self.kept else []
+        return "\n".join([*table, labelled(self.summary, self._facts())])
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        head, *lines = self._lines()
-        return html_table((head,), [(line,) for line in lines]) + html_table(_HEADER, self._rows()) * bool(self.kept)
+        kept = html_table(KEPT_HEADER, self._rows()) * bool(self.kept)
+        return html_table(("conversion", self.summary), self._facts()) + kept

@@ -253,6 +253,13 @@ def test_output_that_cannot_be_written(cli, arguments):
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+def test_a_log_of_both_streams_keeps_their_order():
+    program = "from npulab.cli.options import tell; print('first'); tell('second')"
+    settings = os.environ | {"PYTHONUNBUFFERED": ""}
+    log = subprocess.check_output([sys.executable, "-c", program], stderr=subprocess.STDOUT, env=settings)
+    assert log.split() == [b"first", b"second"]
+
+
 def test_names_survive_any_encoding(cli):
     builder = npulab.GraphBuilder()
     npulab.save(builder.build(builder.op("Relu", builder.input("\u8f93", "float32", (2,)))), "m.npug")
@@ -317,7 +324,21 @@ def test_max_error_accepts_a_stated_loss(cli):
     onnx.save(sketch(F, "s = Add(x, $300.0) y = Sub(s, $300.0)"), "wide.onnx")
     onnx.save(sketch(F, "s = Add(x, $300.0) h = Cast<to=10>(s) t = Cast<to=1>(h) y = Sub(t, $300.0)"), "half.onnx")
     line = "check", "wide.onnx", "half.onnx", "--range", "x=-4:4"
-    assert [cli(*line, *more)[0] for more in ((), ("--max-error", 0.5), ("--max-error", -1))] == [1, 0, 2]
+    refused, accepted, bad = (cli(*line, *more) for more in ((), ("--max-error", 0.5), ("--max-error", -1)))
+    assert (refused[0], accepted[0], bad[0]) == (1, 0, 2)
+    assert refused[1].startswith("different: the second graph rounds far worse") and "warning" not in accepted[1]
+
+
+@pytest.mark.parametrize("line", ["run clip.onnx", "diff clip.onnx relu.onnx", "opt clip.onnx -p dead-code"])
+def test_a_dump_serves_as_inputs_but_other_names_are_refused(cli, line):
+    x = np.ones((2, 8), "float32")
+    np.savez("dump.npz", x=x, i=x, y=x)
+    status, _, err = cli(*line.split(), "-i", "dump.npz")
+    assert status == 0 and "only its inputs are used" in err
+    for names in (["X", "i", "y"], ["x", "mask", "y"], ["y"]):
+        np.savez("wrong.npz", **dict.fromkeys(names, x))
+        status, _, err = cli(*line.split(), "-i", "wrong.npz")
+        assert status == 2 and "no input is named" in err
 
 
 def test_opt_shards_last_and_saves_what_only_npug_can_hold(cli):

@@ -49,7 +49,7 @@ def test_show_compares_two_models(cli, tmp_path):
     status, out, _ = cli("show Abs.npug Neg.npug")
     assert status == 1 and "+  %y: float32[n] = Neg(%x)" in out and "\ndifferent: " in out
     assert cli("show Abs.npug Neg.npug -o change.svg")[0] == 1
-    assert "results first part here" in texts((tmp_path / "change.svg").read_bytes())
+    assert "results first differ here" in texts((tmp_path / "change.svg").read_bytes())
 
 
 @pytest.mark.parametrize(
@@ -73,10 +73,11 @@ def test_bad_calls_get_one_line(cli, line, message):
 def test_opt_writes_its_report_whether_or_not_a_pass_fails(cli, tmp_path):
     status, out, _ = cli("opt Abs.npug -p dead-code --report good.html --json")
     assert status == 0 and json.loads(out)["steps"]
-    assert Page((tmp_path / "good.html").read_text(encoding="utf-8")).rows[1][:2] == ["dead-code", "unchanged"]
+    assert "Unchanged by 1 pass: dead-code" in Page((tmp_path / "good.html").read_text(encoding="utf-8")).text
     (tmp_path / "mine.py").write_text("import npulab\ndef wrong(graph):\n    return npulab.load('Neg.npug')\n")
-    assert cli("opt Abs.npug -p mine.py:wrong --report bad.html")[0] == 1
-    assert Page((tmp_path / "bad.html").read_text(encoding="utf-8")).rows[-1] == ["wrong", "different"]
+    assert cli("opt Abs.npug -p mine.py:wrong --report bad.html -o out.npug")[0] == 1
+    page = Page((tmp_path / "bad.html").read_text(encoding="utf-8"))
+    assert page.rows[-1] == ["wrong", "different"] and "out.last-good.npug, out.counterexample.npz" in page.text
 
 
 @pytest.mark.parametrize("line", ["opt Abs.npug -p ,", "fuzz -n 1 --passes="])

@@ -43,7 +43,7 @@ def test_a_failed_pass_shows_where_results_part():
     with pytest.raises(npulab.EquivalenceError) as caught:
         npulab.optimize(chain("Relu", "Neg", "Floor"), [swap])
     before, after = panels(viz.draw_change(caught.value).svg)
-    assert [box[0] for box in (*before, *after) if box[-1] == "results first part here"] == ["~ Abs Neg"]
+    assert [box[0] for box in (*before, *after) if box[-1] == "results first differ here"] == ["~ Abs Neg"]
 
 
 def test_a_large_change_is_cut_to_the_place_of_the_fault():
@@ -53,7 +53,9 @@ def test_a_large_change_is_cut_to_the_place_of_the_fault():
         graph, after, npulab.Verdict("different", "it differs", location=Location(fault)), limit=4
     )
     assert marked(picture) == [["~ Relu"] * 4, ["~ Abs"] * 4]
-    assert [box[0].endswith("layers.70/mlp/Relu") for box in panels(picture.svg)[1] if "part here" in box[-1]] == [True]
+    assert [box[0].endswith("layers.70/mlp/Relu") for box in panels(picture.svg)[1] if "differ here" in box[-1]] == [
+        True
+    ]
     assert "Unchanged nodes are left out, and so are 392 marked ones." in texts(picture.svg)
 
 

@@ -8,8 +8,8 @@ from npulab import viz
 from npulab.support.text import printable
 
 
-def report(outcome, folder):
-    viz.save_report(outcome, folder / "report.html")
+def report(outcome, folder, **more):
+    viz.save_report(outcome, folder / "report.html", **more)
     page = Page((folder / "report.html").read_text(encoding="utf-8"))
     page.assert_self_contained()
     return page
@@ -22,14 +22,15 @@ def negated_twice(shape):
 
 def test_each_pass_has_its_verdict_and_its_changes(tmp_path):
     result = npulab.optimize(negated_twice((256,)), ["dead-code", "identities"])
-    page = report(result, tmp_path)
-    original, idle, busy, total = page.rows
+    page = report(result, tmp_path, written=[ODD_NAMES[0]])
+    original, busy = page.rows
     saved = result.original_estimate.latency_us - result.steps[1].estimate.latency_us
-    assert (original[3], original[7]) == ("3", "6.0 KiB")  # each of three kernels reads and writes 1 KiB
-    assert idle[:5] == ["dead-code", "unchanged", "", "3", ""]
-    assert busy[:5] == ["identities", "equivalent", "0", "1", "&minus;2"]
-    assert (busy[8], busy[10]) == ("&minus;4.0 KiB", f"&minus;{saved:.1f} µs")
-    assert total[1:11] == busy[1:11]
+    assert (original[4], original[10]) == ("3", "6.0 KiB")  # each of three kernels reads and writes 1 KiB
+    assert busy[:2] + busy[3:6] == ["identities", "equivalent", "0", "1", "&minus;2"] and busy[2] in ("proof", "both")
+    assert (busy[7], busy[11]) == (f"&minus;{saved:.1f} us", "&minus;4.0 KiB")
+    top, _, rest = page.text.partition("(original)")
+    assert all(fact in top for fact in ("3 to 1", "80% interval", "proved1 of 1", f"wrote{ODD_NAMES[0]}"))
+    assert "Unchanged by 1 pass: dead-code" in rest
     assert len(page.all("src")) == 4
 
 
@@ -41,7 +42,7 @@ def test_a_wrong_pass_is_shown_with_its_counterexample(tmp_path):
         npulab.optimize(negated_twice(("n",)), ["identities", spoil])
     page = report(caught.value, tmp_path)
     assert page.rows[-1] == ["spoil", "different"]
-    for expected in ("Stopped", "counterexample", "results first part here", "The original has no estimate"):
+    for expected in ("Stopped", "counterexample", "results first differ here", "The original has no estimate"):
         assert expected in page.text
 
 

@@ -55,7 +55,7 @@ class DumpVerdict(Verdict):
             rows.append(("unmatched", listed(self.unmatched)))
         rows += [("note", note) for note in self.notes]
         if len(self.layers) > _SHOWN:
-            rows.append(("below", f"the {_SHOWN} worst of {len(self.layers):,} rows"))
+            rows.append(("table", f"the {_SHOWN} worst of {len(self.layers):,} rows"))
         return rows
 
     def _worst(self) -> Layers:

@@ -59,8 +59,8 @@ class Diff:
         facts = []
         if row := self.blamed:
             facts += [
-                ("most from", str(self.location)),
-                ("adds", ": ".join(filter(None, (spell_error(row.added), row.note)))),
+                ("worst", str(self.location)),
+                ("it adds", ": ".join(filter(None, (spell_error(row.added), row.note)))),
             ]
         if len(self.outputs) > 1:
             worst = sorted(self.outputs, key=self.outputs.__getitem__, reverse=True)[:4]
@@ -69,7 +69,7 @@ class Diff:
         facts += [("note", note) for note in self.notes]
         if len(self.layers) > _SHOWN and not every_row:
             which = "whose layers add most" + ", or where the error leaps" * bool(self.leap)
-            facts.append(("below", f"the {_SHOWN} of {len(self.layers):,} matched values {which}"))
+            facts.append(("table", f"the {_SHOWN} of {len(self.layers):,} matched values {which}"))
         return facts
 
     def _gravest(self) -> Layers:

@@ -10,8 +10,6 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Iterator
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse import csgraph
 
 from npulab.ir import Node
 from npulab.ir.analysis.products import is_product
@@ -77,11 +75,13 @@ class Choice:
     def _cut(self, more: Edges) -> frozenset[Site]:
         if not self.keeping:
             return frozenset()
+        from scipy.sparse import csgraph, csr_array  # slow to import, and only a conversion needs it
+
         numbers: dict[Hashable, int] = {_NARROW: 0, _WIDE: 1}
         edges = [edge for edge in (*self._edges, *more) if edge[0] is not edge[1]]
         tails, heads = ([numbers.setdefault(edge[end], len(numbers)) for edge in edges] for end in (0, 1))
         scaled = np.array([price for *_, price in edges]) * (_TOTAL / sum(self.keeping.values()))
-        network = sparse.csr_array((np.ceil(scaled), (tails, heads)), shape=(len(numbers),) * 2)
+        network = csr_array((np.ceil(scaled), (tails, heads)), shape=(len(numbers),) * 2)
         network.data = np.minimum(network.data, _UNCUT).astype(np.int32)
         spare = network - csgraph.maximum_flow(network, 0, 1).flow
         reached = set(csgraph.breadth_first_order(spare > 0, 0, return_predecessors=False).tolist())

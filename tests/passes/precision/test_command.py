@@ -1,5 +1,6 @@
 import json
 import os
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -8,6 +9,7 @@ import pytest
 import real_models
 
 import npulab
+from npulab.passes.precision.report import Conversion, Kept
 
 
 @pytest.fixture
@@ -28,8 +30,10 @@ def test_the_terminal_the_json_and_the_list_name_the_same_nodes(cli, tmp_path):
     call, names = (*save_example(), "--inputs", "in.npz"), ["norm/square", "norm/mean", "norm/root"]
     status, out, _ = cli(*call, "--report", "page.html")
     assert status == 0 and "norm/square      Mul         its result reaches" in out and "weak evidence" not in out
-    assert "estimated latency at x=4x16: " in out and "no estimate" not in out
-    assert "norm/square" in (tmp_path / "page.html").read_text()
+    assert "us after, at x=4x16" in out and "no estimate" not in out
+    page = (tmp_path / "page.html").read_text()
+    assert "norm/square" in page and "<b>Within 0.005</b>" in page and "out.onnx, keep.txt" in page
+    assert out.endswith("  wrote     out.onnx, keep.txt, page.html\n")
     assert (tmp_path / "keep.txt").read_bytes() == "".join(f"{name}\n" for name in names).encode()
     found = json.loads(cli(*call, "--json")[1])["precision"]
     assert [(each["name"], each["cause"]) for each in found["kept"]] == [(name, "overflow") for name in names]
@@ -77,12 +81,21 @@ def test_real_models_hold_on_other_inputs(cli, name):
         assert set(listed.read().splitlines()) <= {node.name for node in onnx.load(source).graph.node}
 
 
-def test_the_steps_are_priced_at_the_precision_and_a_chip_may_lack_it():
+def test_a_long_list_of_kept_nodes_is_cut_to_a_few_of_each_cause():
+    kept = [Kept(f"node{at}", "Add", "accuracy" if at else "overflow", "a reason", ()) for at in range(40)]
+    conversion = Conversion("float16", 1e-3, 5e-3, 1, False, tuple(kept), 0, 0, 2, {}, None, None)
+    names = [line.split("  ")[0] for line in str(conversion).splitlines()[1:6]]
+    assert names == ["node0", "node1", "node2", "and 37 more for accuracy", ""] and "list them all" in str(conversion)
+    assert "node9" in str(replace(conversion, kept=tuple(kept[:10])))
+
+
+def test_each_step_is_priced_in_its_own_dtypes_and_a_chip_may_lack_them():
     b = npulab.GraphBuilder()
     graph = b.build(b.op("MatMul", b.input("x", "float32", (64, 256)), np.eye(256, dtype=np.float32)))
     result = npulab.optimize(graph, ["identities"], check=False, precision="float16")
-    assert result.steps[0].estimate.latency_us == npulab.estimate(graph, precision="float16").latency_us
-    assert result.steps[1].estimate.latency_us == npulab.estimate(result.graph).latency_us
-    assert "float32 is priced as float16" in str(result)
+    before, after = (step.estimate.latency_us for step in result.steps)
+    assert before == npulab.estimate(graph).latency_us == result.precision.latency_before_us
+    assert after == npulab.estimate(result.graph).latency_us == result.precision.latency_us
+    assert before < after and "the Casts take longer than float16 saves" in str(result)
     lacking = npulab.optimize(graph, check=False, precision="bfloat16", chip="310p", to="kernel")
-    assert lacking.graph.level == "kernel" and "no estimate: 310p has no bfloat16" in str(lacking)
+    assert lacking.graph.level == "kernel" and "no estimate for the last graph: 310p has no bfloat16" in str(lacking)
