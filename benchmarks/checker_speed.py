@@ -95,6 +95,26 @@ def pairs(scratch):
         print(f"{label}: {right.count('different')} faults caught, {right.count('equivalent')} passed, {median:.2f} s")
 
 
+def recurrent(scratch):
+    """Five nodes round an LSTM with symbolic batch and length, whose two biases the rewrite adds up."""
+    import numpy as np
+
+    import npulab
+
+    rng = np.random.default_rng(0)
+    w, r, bias, head = (rng.normal(0, 0.3, shape).astype("f") for shape in ((1, 64, 8), (1, 64, 16), (2, 64), (16, 4)))
+    paths = [scratch / "before.onnx", scratch / "after.onnx"]
+    for path, biases in zip(paths, (bias, np.stack([bias.sum(0), 0 * bias[0]]))):
+        b = npulab.GraphBuilder()
+        x = b.op("Transpose", b.input("x", "float32", ("batch", "steps", 8)), perm=[1, 0, 2])
+        states = b.add("LSTM", [x, w, r, biases.reshape(1, -1)], {"hidden_size": 16}).outputs[0]
+        npulab.save(b.build(y=b.op("Sigmoid", b.op("MatMul", b.op("Squeeze", states, [1]), head))), path)
+    start = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    ((status, _),) = measure("npulab", [{"before": paths[0], "after": paths[1]}], scratch / "lstm")["results"]
+    seconds = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - start
+    print(f"npulab, an LSTM in a new process with an empty cache: {status}, {seconds:.1f} s of CPU with imports")
+
+
 def models(folder, scratch):
     for name in MODELS:
         before, after = folder / f"{name}.onnx", scratch / f"{name}.onnx"
@@ -113,4 +133,8 @@ if __name__ == "__main__":
         work(sys.argv[2], json.loads(sys.argv[3]))
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            models(Path(sys.argv[1]), Path(scratch)) if sys.argv[1:] else pairs(Path(scratch))
+            if sys.argv[1:]:
+                models(Path(sys.argv[1]), Path(scratch))
+            else:
+                pairs(Path(scratch))
+                recurrent(Path(scratch))

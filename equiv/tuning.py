@@ -60,6 +60,11 @@ RUNS_FOR_TILES, FOR_TILES = 200, (1.0, 8.0)
 FOR_A_SUSPECT = 4.0
 # Even the dearest graph gets ties, large and small values, and two other sizes.
 FEWEST_SAMPLES, FEWEST_PROBES = 5, 2
+# The graph inputs that lead to a region whose other probes it gets directly: this much work, but at least four
+# kinds of value and four sizes, of which one passes a tile.
+FOR_BRIEF, BRIEF_SAMPLES = 0.03, 8
+# A region with no more probes than this spends none on NaN, which only earns a note unless special values count.
+FEW_PROBES = 8
 # The share of a budget that locating a fault may take beyond it.
 GRACE = 0.2
 
@@ -93,8 +98,8 @@ LEAST_TILE = 16
 RANKS = (2, 1, 3, 4)
 # Comparisons of sizes that are solved for. Layers repeat the same few.
 MOST_TURNS = 8
-# A branch that was solved for gets the most telling probes, and as many sizes, all over again.
-PROBES_A_BRANCH = 14
+# So many probes tell most. A branch that was solved for gets them, and as many sizes, all over again.
+TELLING_PROBES = 14
 # Further draws for a region that rounds. With 8 results a draw, a wrong tie in 1 of 100 is then seen 9 times in 10.
 DRAWS = 32
 # Rounds that loops may take beyond what their operands' sizes and constant counts explain, and how few are left
@@ -105,6 +110,8 @@ KEPT_ROUNDS = 512
 
 # Regions
 
+# A tensor is cropped to about so many elements, and an image keeps a position between its two borders.
+SMALL_TENSOR, LEAST_SIDE = 2**13, 3
 # Elements by which values are matched: enough to tell layers apart, and few enough to compare all with all.
 SKETCH = 64
 # How far back to look for a link between two leaves of a region. A norm spelled out is this deep.

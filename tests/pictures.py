@@ -54,7 +54,7 @@ class Page(HTMLParser):
         self.feed(html)
         self.rows = [
             [re.sub("<.*?>", "", cell) for cell in re.findall("<td.*?>(.*?)</td>", row)]
-            for row in re.findall("<tr.*?</tr>", html.partition("</table>")[0])[1:]
+            for row in re.findall("<tr.*?</tr>", html.partition("<tbody>")[2].partition("</table>")[0])
         ]
 
     def handle_starttag(self, tag, attrs):

@@ -11,7 +11,6 @@ from npulab.equiv import tuning
 from npulab.equiv.numeric.pair import Pair
 from npulab.equiv.numeric.terms import Operation, Side, Term, Terms, cone
 from npulab.ir import Trait, has_trait
-from npulab.ir.core.graph import fingerprint
 
 
 @dataclass(eq=False)
@@ -44,14 +43,13 @@ class Region:
         leaves = (earlier | set(self.pair.leaves)) - inner
         return Region(Pair(self.pair.before, self.pair.after, leaves), self.end, self.is_output)
 
-    def form(self, side: Side) -> object:
+    def form(self, side: Side, stand_ins: Iterable[tuple[Term, object]] = ()) -> object:
         """Equal for regions that differ only in where they are, as the same rewrite in each layer does."""
-        numbers: dict[Term | None, object] = {None: None}
+        numbers: dict[Term | None, object] = dict([(None, None), *stand_ins])
         numbers |= {term: (index, side.values[term].type) for index, term in enumerate(self.pair.leaves)}
         steps = []
         for index, step in enumerate(self.pair.steps):
-            operands = tuple(numbers.get(term, term) for term in step.operands)
-            steps.append((step.node.op, fingerprint(step.node.attrs), operands))
+            steps.append((step.function, tuple(numbers.get(term, term) for term in step.operands)))
             numbers |= {term: (index, place) for place, term in enumerate(step.results)}
         return tuple(steps), tuple(numbers.get(term, term) for term in (*self.pair.before, *self.pair.after))
 

@@ -50,7 +50,7 @@ def _investigate(task: Task, end_to_end: bool) -> Iterator[Trial | Conclusion]:
         plan = grown
     lasting = _lasting(first_suspects, _suspects(decisions))
     for suspect in lasting:
-        yield from confirm(task, suspect, lift_by_search(task, suspect, plan.samples(thorough=True)), suspect.stands)
+        yield from confirm(task, suspect, lift_by_search(task, suspect, plan.samples("thorough")), suspect.stands)
     if end_to_end:
         yield from _unmerged(task)
     yield Conclusion(alignment, plan, decisions, next((each for each in lasting if each.stands), None))

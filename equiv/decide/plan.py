@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain, islice, zip_longest
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from npulab.equiv import tuning
 from npulab.equiv.align.bodies import Body, changed_bodies
 from npulab.equiv.align.bounds import Bound, find_bounds, turning_points
 from npulab.equiv.align.regions import Region
+from npulab.equiv.decide.shortcuts import Shortcuts
 from npulab.equiv.inputs.aims import size_hints
 from npulab.equiv.inputs.pool import Recipe
 from npulab.equiv.inputs.probes import ORDINARY, SPECIAL, Probe, aimed_probes, repeated_draws
@@ -25,12 +27,20 @@ from npulab.ir import dims
 from npulab.ir.core import dtypes
 
 
+class Owed(NamedTuple):
+    """The kinds of value and the sizes that a region must get directly, for the graph inputs that it is spared."""
+
+    probes: int = 0
+    sizes: int = 0
+
+
 class Plan:
     """It depends on the regions alone, and each part is worked out when it is first asked for."""
 
     def __init__(self, task: Task, regions: Sequence[Region]) -> None:
         self.task, self.pool, self.regions = task, task.pool, regions
         self.base = task.pool.small.case.sizes
+        self.shortcuts = Shortcuts(task, regions)
         self.changed = list(dict.fromkeys(step for region in regions for step in region.pair.changed_steps))
 
     @cached_property
@@ -134,17 +144,24 @@ class Plan:
         return list(dict.fromkeys((*self.changed, *earlier)))
 
     @cached_property
-    def other_sizes(self) -> list[Sizes]:
+    def _solved_sizes(self) -> list[Sizes]:
+        """Those at which a test or a piece of arithmetic on sizes goes another way."""
         pool, turns = self.pool, dict.fromkeys(turning_points(self._leading, self.task.before.values))
         unmet = [turn for turn in turns if not turn.holds(self.base)][: tuning.MOST_TURNS]
         solved = filter(None, (pool.requirements.solve(self.base, [turn]) for turn in unmet))
+        return list(map(pool.clamped, chain(solved, islice(sizes_that_flip(self._leading, pool), tuning.MOST_TURNS))))
+
+    def _must_come_from_the_graph(self, recipe: Recipe) -> bool:
+        """What was solved for, and the values of which earlier ops make masks, huge numbers and infinities."""
+        if recipe.probe is ORDINARY:
+            return bool(recipe.pinned) or recipe.sizes in self._solved_sizes
+        return bool(recipe.pinned) or (recipe.probe.extreme and recipe.sizes == self.base)
+
+    @cached_property
+    def other_sizes(self) -> list[Sizes]:
+        pool = self.pool
         corners = [{**self.base, **{name: ends[side] for name, ends in pool.limits.items()}} for side in (0, 1)]
-        choices = chain(
-            solved,
-            islice(sizes_that_flip(self._leading, pool), tuning.MOST_TURNS),
-            other_choices(pool.symbols, self.base, size_hints(self.changed)),
-            corners,
-        )
+        choices = chain(self._solved_sizes, other_choices(pool.symbols, self.base, size_hints(self.changed)), corners)
         fresh = (s for s in distinct(map(pool.clamped, choices)) if s not in (self.base, pool.main.case.sizes))
         return list(pool.work.affordable(fresh, self.base, tuning.FOR_LARGE_SIZES))
 
@@ -156,9 +173,9 @@ class Plan:
         lists = [[Recipe(probe, base) for probe in probes], [Recipe(ORDINARY, sizes) for sizes in filled]]
         for sample, held in self._entered:
             if held or sample.case.sizes != base:
-                lists.append([Recipe(probe, sample.case.sizes, held) for probe in probes[: tuning.PROBES_A_BRANCH]])
+                lists.append([Recipe(probe, sample.case.sizes, held) for probe in probes[: tuning.TELLING_PROBES]])
             if held:
-                lists.append([Recipe(ORDINARY, sizes, held) for sizes in filled[: tuning.PROBES_A_BRANCH]])
+                lists.append([Recipe(ORDINARY, sizes, held) for sizes in filled[: tuning.TELLING_PROBES]])
         special = [Recipe(probe, base) for probe in SPECIAL if feeder.has_floats]
         first, later = (special[:1], special[1:]) if self.task.rules.special_values else ([], special[:2])
         draws = repeated_draws(tuning.DRAWS if any(region.pair.can_flip for region in self.regions) else 0)
@@ -182,7 +199,7 @@ class Plan:
     @cached_property
     def _a_sample(self) -> float:
         """What one more sample costs. Nodes that do not lead to a region need not run, unless they may reject it."""
-        if not self.pool.needs_no_taming:
+        if self.pool.gates:
             return self.pool.work(self.base)
         ends = [term for region in self.regions for term in region.pair.before]
         return max(Work(cone(ends, lambda term: False)[0], self.task.before.values)(self.base), tuning.A_STEP)
@@ -198,12 +215,24 @@ class Plan:
     def tries_most_probes(self) -> bool:
         return len(self._usual) >= min(len(self._recipes), 2 * len(self._probes) // 3)
 
-    def samples(self, thorough: bool = False) -> Iterator[Sample]:
-        """The graph inputs on which the regions are tried. A search for a witness is `thorough`, and gets more."""
+    @cached_property
+    def _brief(self) -> list[Recipe]:
+        count = max(int(tuning.FOR_BRIEF / max(self.pool.work(self.base), tuning.A_STEP)), tuning.BRIEF_SAMPLES)
+        return [*self._usual[:count], *filter(self._must_come_from_the_graph, self._usual[count:])]
+
+    def owed_to(self, region: Region) -> Owed:
+        is_cut_short = len(self._brief) < len(self._usual)
+        if region not in self.shortcuts.spared or not (is_cut_short or region in self.shortcuts.firsts):
+            return Owed()
+        probes = sum(recipe.probe in self._probes and recipe.sizes == self.base for recipe in self._usual)
+        return Owed(probes, sum(recipe.probe is ORDINARY for recipe in self._usual) if is_cut_short else 0)
+
+    def samples(self, effort: Literal["brief", "usual", "thorough"] = "usual") -> Iterator[Sample]:
+        """The graph inputs on which the regions are tried. Spared ones get fewer, and a witness search more."""
         yield from self.pool.everyday
         yield from (sample for sample, _ in self._entered)
-        recipes = self._usual
-        if thorough:
+        recipes = self._brief if effort == "brief" else self._usual
+        if effort == "thorough":
             more = list(self._afforded(tuning.FOR_A_SUSPECT / tuning.RUNS_A_TRIAL, 2 * tuning.FEWEST_SAMPLES))
             recipes = max(recipes, more, key=len)
         yield from filter(None, map(self.pool.make, (*recipes, *(r for r in self._emptied if r not in recipes))))
@@ -238,5 +267,5 @@ class Plan:
         """The most telling probes again past each bound, where that is cheap: a tile may be wrong for some values."""
         far = [each.case.sizes for each in self.past_bounds.values() if each and each.case.sizes != self.base]
         count = [int(tuning.FOR_SAMPLES / len(far) / self.task.work(self.task.whole).trial(sizes)) for sizes in far]
-        probes = self._probes[: tuning.PROBES_A_BRANCH]
+        probes = self._probes[: tuning.TELLING_PROBES]
         return [Recipe(probe, sizes) for sizes, most in zip(far, count) for probe in probes[:most]]

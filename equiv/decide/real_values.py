@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 from npulab.equiv import tuning
 from npulab.equiv.align.regions import Region
@@ -13,27 +14,54 @@ from npulab.equiv.inputs.task import Task, Trial
 from npulab.equiv.numeric.pair import Pair
 from npulab.equiv.witness.suspect import Suspect, stems_from_rounded_leaves
 
+# Graph inputs, and the regions to try on them.
+Round: TypeAlias = tuple[Sample, Sequence[Region]]
+
 
 def on_everyday_values(plan: Plan, regions: Sequence[Region]) -> Trying[Decisions]:
     """The user's samples and ordinary values. Most faults show here, before any solver is asked."""
-    return _on(plan.task, regions, plan.pool.everyday)
+    return _on(plan, regions, ((sample, regions) for sample in plan.pool.everyday), plan.shortcuts.likeness)
 
 
 def on_planned_values(plan: Plan, regions: Sequence[Region]) -> Trying[Decisions]:
-    return _on(plan.task, regions, (sample for sample in plan.samples() if sample not in plan.pool.everyday))
+    """It leaves out what probing each region on its own will show as well."""
+    return _on(plan, regions, _planned_rounds(plan, regions), plan.shortcuts.likeness)
 
 
-def _on(task: Task, regions: Sequence[Region], samples: Iterable[Sample]) -> Trying[Decisions]:
-    suspects, is_first = Decisions(), True
+def _planned_rounds(plan: Plan, regions: Sequence[Region]) -> Iterator[Round]:
+    shortcuts = plan.shortcuts
+    others = [region for region in regions if region not in shortcuts.spared]
+    brief = dict.fromkeys(plan.samples("brief") if len(others) < len(regions) else ())
+    for sample in plan.samples() if others else brief:
+        if sample not in plan.pool.everyday:
+            takers = regions if sample in brief else others
+            yield sample, [region for region in takers if not shortcuts.is_another_batch(region, sample)]
+
+
+def on_all_values(plan: Plan, regions: Sequence[Region]) -> Trying[Decisions]:
+    """With nothing left out, where probing has not cleared a region."""
+    return _on(plan, regions, ((sample, regions) for sample in plan.samples()), lambda region, sample: None)
+
+
+def _on(
+    plan: Plan, regions: Sequence[Region], rounds: Iterable[Round], likeness_of: Callable[[Region, Sample], object]
+) -> Trying[Decisions]:
+    task, suspects, is_first = plan.task, Decisions(), True
     pairs = {region: task.whole if _is_whole(region.pair, task.whole) else region.pair for region in regions}
     # Unmerged runs: for what only the whole graphs can judge, and for errors that later ops amplify.
     for_doubts, for_amplified = tuning.FOR_SAMPLES, tuning.FOR_UNMERGED
-    for sample in samples:
-        cost, trials = task.work(task.whole).trial(sample.case.sizes), []
-        for region, pair in pairs.items():
-            screened = sample is not task.pool.small and task.is_dear(pair)
-            if (region in suspects and cost > for_doubts) or not (trial := task.on(pair, sample, screened)):
+    for sample, takers in rounds:
+        cost, trials, calm = task.work(task.whole).trial(sample.case.sizes), [], set()
+        for region in takers:
+            # Where one like it was calm, a region runs only on everyday inputs, and is spared the wide run.
+            pair, likeness = pairs[region], likeness_of(region, sample)
+            if likeness in calm and sample not in task.pool.everyday:
                 continue
+            screened = likeness in calm or (sample is not task.pool.small and task.is_dear(pair))
+            if (region in suspects and cost > for_doubts) or not (trial := task.on_cropped(pair, sample, screened)):
+                continue
+            if likeness and trial.outcome.is_calm and (trial.outcome.compared or sample not in task.pool.everyday):
+                calm.add(likeness)
             yield trial
             trials.append(trial)
             if trial.outcome.finding and region not in suspects:

@@ -72,7 +72,7 @@ def of_evidence(task: Task, evidence: Evidence) -> Verdict:
             location = _place_of(task, evidence)
     verdict = Verdict("different", str(difference), None, location, difference, str(case), error)
     if difference.kind == "accuracy":
-        accepting = "max_error accepts a stated loss, and " * (task.rules.max_error is None)
+        accepting = "max_error (--max-error) accepts a stated loss, and " * (task.rules.max_error is None)
         verdict = replace(verdict, notes=(f"{accepting}diff shows the loss layer by layer",))
     if finding.clarity >= VISIBLE:
         return replace(verdict, counterexample=task.before.named(case.feeds))
@@ -114,7 +114,7 @@ def of_conclusion(task: Task, conclusion: Conclusion, trials: Sequence[Trial]) -
         return Verdict("inconclusive", gap.reason, location=gap.location, coverage=coverage)
     loss, outcomes = _accuracy_loss(trials), [trial.outcome for trial in trials]
     notes = {
-        "NaN, infinity or the sign of zero differ; special_values=True counts that": any(
+        "NaN, infinity or the sign of zero differ; special_values=True (--special-values) counts that": any(
             outcome.special_values_differ for outcome in outcomes
         ),
         "some integers or booleans flip, where rounding noise explains it": any(
@@ -149,11 +149,12 @@ def _accuracy_loss(trials: Sequence[Trial]) -> float:
 
 
 def _what_was_done(coverage: Coverage, trials: Sequence[Trial], proved: bool, is_exact: bool) -> str:
+    inputs = f"{coverage.inputs} input" + "s" * (coverage.inputs != 1)
     if proved:
-        rounding = f" over the reals, and rounding does no harm on {coverage.inputs} inputs"
+        rounding = f" over the reals, and rounding does no harm on {inputs}"
         return "proved equal for all inputs" + ("" if is_exact else rounding)
     sizes = {tuple(trial.case.sizes.items()) for trial in trials if trial.sample}
-    text = f"no difference on {coverage.inputs} inputs" + (f" at {len(sizes)} sizes" if len(sizes) > 1 else "")
+    text = f"no difference on {inputs}" + (f" at {len(sizes)} sizes" if len(sizes) > 1 else "")
     if alone := sum(trial.sample is None for trial in trials):
         regions = f"{coverage.regions} changed regions" if coverage.regions > 1 else "changed region"
         text += f", and {alone} more on the {regions}"

@@ -78,7 +78,7 @@ def _into_the_branch(plan: Plan, region: Region, body: Body, first: Case) -> Ite
     task, pair, domains = plan.task, region.pair, likely_domains(plan, region)
     shapes = {term: array.shape for term, array in first.feeds.items()}
     feeder = Feeder(pair, pair.leaves, task.before.values, task.settings.seed, domains, shapes)
-    count = max(int(tuning.FOR_A_SUSPECT / task.work(pair).trial(first.sizes)), tuning.PROBES_A_BRANCH)
+    count = max(int(tuning.FOR_A_SUSPECT / task.work(pair).trial(first.sizes)), tuning.TELLING_PROBES)
     probes = islice(feeder.distinct(aimed_probes(feeder.slots(first.sizes) or ())), count)
     guard, rng = Guard(body, plan.pool, domains, first.sizes), np.random.default_rng(task.settings.seed)
     for case in chain([first], *(islice(feeder.cases(probe, first.sizes), 1) for probe in probes)):

@@ -68,8 +68,7 @@ def find_aims(pair: Pair) -> dict[Term, Aim]:
                 _constrain(aim, step, position, downstream)
             if not _is_index(step, position):
                 aim.add(_own_points(step))
-                constants, later = _constants(step)[:4], (y for each in downstream for y in each.points)
-                aim.add(x for y in later for x in _preimages(step, position, y, constants))
+                aim.add(_preimages(step, position, (y for each in downstream for y in each.points)))
     return aims
 
 
@@ -163,14 +162,17 @@ def _constants_within(graph: Graph) -> Iterator[Number]:
                 yield value.data.item()
 
 
-def _preimages(step: Operation, position: int, y: Number, constants: Sequence[Number]) -> list[Number]:
-    """Operand values that give y. Through an op that cannot be undone, y itself is the best guess."""
+def _preimages(step: Operation, position: int, results: Iterable[Number]) -> Iterator[Number]:
+    """Operand values that give these results. Through an op that cannot be undone, those are the best guess."""
     if (rule := PREIMAGES.get(step.node)) is None:
-        return [] if step.results[0].value.dtype == dtypes.BOOL else [y]
-    try:
-        return list(rule(step, position, y, constants))
-    except (ArithmeticError, ValueError):
-        return []
+        yield from () if step.results[0].value.dtype == dtypes.BOOL else results
+        return
+    constants = _constants(step)[:4]
+    for y in results:
+        try:
+            yield from rule(step, position, y, constants)
+        except (ArithmeticError, ValueError):
+            continue
 
 
 def _undone_by(op: str, inverse: Callable[[float], Sequence[float]]) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from npulab.equiv import tuning
 from npulab.equiv.inputs.aims import Aim, find_aims
+from npulab.equiv.inputs.cropping import Cut
 from npulab.equiv.inputs.probes import ORDINARY, TAME_INTEGERS, Domain, Probe, Slot
 from npulab.equiv.inputs.sizes import Sizes, shape_at, spell_sizes
 from npulab.equiv.numeric.pair import Pair
@@ -50,10 +51,11 @@ class Feeder:
         domains: Mapping[Term, Domain],
         shapes: Mapping[Term, tuple[int, ...]] | None = None,
         defaults: Arrays | None = None,
+        cut: Cut | None = None,
     ) -> None:
-        """`values` gives each term's symbolic shape; `shapes` overrides it."""
+        """`values` gives each term's symbolic shape; `shapes` overrides it, and `cut` makes it smaller."""
         self.leaves, self.values, self.seed, self.domains, self.shapes = leaves, values, seed, domains, shapes or {}
-        self.defaults = defaults or {}
+        self.defaults, self.cut = defaults or {}, cut
         self.aims = find_aims(pair)
         self.has_floats = any(term.value.dtype in dtypes.FLOATS for term in leaves)
         self.has_integers = any(term.value.dtype not in dtypes.FLOATS for term in leaves)
@@ -94,7 +96,8 @@ class Feeder:
                 yield probe
 
     def _shape(self, term: Term, sizes: Sizes) -> tuple[int, ...] | None:
-        return self.shapes[term] if term in self.shapes else shape_at(self.values.get(term, term.value), sizes)
+        shape = self.shapes[term] if term in self.shapes else shape_at(self.values.get(term, term.value), sizes)
+        return self.cut(shape) if self.cut and shape else shape
 
     def _extents(self, aim: Aim, shape: tuple[int, ...], sizes: Sizes) -> tuple[int, ...]:
         limits = []

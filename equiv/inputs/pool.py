@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 
 from npulab.equiv import tuning
 from npulab.equiv.inputs.aims import size_hints
+from npulab.equiv.inputs.cropping import Crop
 from npulab.equiv.inputs.feeding import Case, Feeder
 from npulab.equiv.inputs.probes import ORDINARY, Probe
 from npulab.equiv.inputs.requirements import Requirements
@@ -18,9 +19,10 @@ from npulab.equiv.inputs.sizes import Sizes, distinct, first_choices, shape_at, 
 from npulab.equiv.inputs.work import Work
 from npulab.equiv.numeric.control import Patience
 from npulab.equiv.numeric.pair import Pair, RejectedError
-from npulab.equiv.numeric.terms import Arrays, Side
-from npulab.ir import Array
+from npulab.equiv.numeric.terms import Arrays, Side, Term
+from npulab.ir import Array, Trait, has_trait
 from npulab.ir.analysis.inference import with_input_types
+from npulab.ir.core import dtypes
 from npulab.support.errors import InputError, ShapeError
 
 
@@ -48,6 +50,7 @@ class InputPool:
         self._own = settings.samples(graph)
         self._given = settings.main_sizes(graph) or next(map(self._sizes_of, self._own), {})
         self._made: dict[Recipe, Sample | None] = {}
+        self._cropped: dict[Sample, Sample] = {}
 
     @cached_property
     def own(self) -> list[Sample]:
@@ -85,15 +88,35 @@ class InputPool:
     @cached_property
     def small(self) -> Sample:
         """The like at a small size, at which most other values are tried."""
-        small = self.main
-        is_large = self.work(small.case.sizes) > 2 * self.work(dict.fromkeys(self.symbols, 4))
-        if self._given and (is_large or any(size < 2 for size in self._given.values())):
-            small = self.accepted(self._ordinary({}, tries=3)) or small
-        # The first dimension is mostly a batch, and for a heavy model a batch of one is enough.
-        single = self.clamped({**small.case.sizes, **dict.fromkeys(self.symbols[:1], 1)})
-        if self.work(small.case.sizes) > max(tuning.HEAVY_RUN, 1.5 * self.work(single)):
-            small = self.accepted(self.feeder.cases(ORDINARY, single)) or small
-        return small
+        sizes = self.main.case.sizes
+        is_large = self.work(sizes) > 2 * self.work(dict.fromkeys(self.symbols, 4))
+        if not self._given or not (is_large or any(size < 2 for size in self._given.values())):
+            return self.accepted(self._lighter(sizes)) or self.main
+        choices = islice(distinct(self._choices({})), 3)
+        cases = (case for each in choices for case in chain(self._lighter(each), self.feeder.cases(ORDINARY, each)))
+        return self.accepted(chain(cases, self._lighter(sizes))) or self.main
+
+    def _lighter(self, sizes: Sizes) -> Iterator[Case]:
+        """The first dimension is mostly a batch, and for a heavy model a batch of one is enough."""
+        single = self.clamped({**sizes, **dict.fromkeys(self.symbols[:1], 1)})
+        if self.work(sizes) > max(tuning.HEAVY_RUN, 1.5 * self.work(single)):
+            yield from self.feeder.cases(ORDINARY, single)
+
+    @cached_property
+    def is_heavy(self) -> bool:
+        return self.work(self.small.case.sizes) > tuning.HEAVY_RUN / 2
+
+    def cropped(self, sample: Sample, terms: Iterable[Term]) -> Sample:
+        """The sample on small images, if that leads to these terms and they are not at hand in full."""
+        if sample in self.everyday or not self._crop.covers(terms):
+            return sample
+        if sample not in self._cropped:
+            self._cropped[sample] = self.cache.sample(replace(sample.case, feeds=self._crop.of(sample.case.feeds)))
+        return self._cropped[sample]
+
+    @cached_property
+    def _crop(self) -> Crop:
+        return Crop(self.pair.before_steps, self.before.inputs)
 
     @property
     def everyday(self) -> list[Sample]:
@@ -108,18 +131,29 @@ class InputPool:
     def make(self, recipe: Recipe) -> Sample | None:
         """The recipe at its sizes, or at the nearest that the original accepts."""
         if recipe not in self._made:
-            cases = self._cases(recipe)
-            if self.needs_no_taming and recipe.sizes == self.small.case.sizes and not recipe.pinned:
-                self._made[recipe] = next(map(self.cache.sample, cases), None)
-            else:
-                with self.patience.applied():
-                    self._made[recipe] = self.accepted(cases)
+            is_plain = not recipe.pinned and self._has_valid_sizes(recipe)
+            with self.patience.applied():
+                self._made[recipe] = self.accepted(self._cases(recipe), self.gates if is_plain else None)
         return self._made[recipe]
 
+    def _has_valid_sizes(self, recipe: Recipe) -> bool:
+        """Where a run is dear, shape inference says so, unless it leaves a shape open."""
+        if recipe.sizes == self.small.case.sizes:
+            return True
+        is_open = any(value.shape is None or None in value.shape for value in self.before.values.values())
+        return self.is_heavy and not is_open and 0 not in recipe.sizes.values() and self.infers_at(recipe.sizes)
+
     @cached_property
-    def needs_no_taming(self) -> bool:
-        """Without integers or branches, other values are all but sure to be accepted, so that is not tried first."""
-        return not self.feeder.has_integers and not any(step.node.subgraphs for step in self.pair.before_steps)
+    def gates(self) -> list[Term]:
+        """The results of branches, loops and readers of integer inputs. Other steps all but never reject a value."""
+        integers = {term for term in self.before.inputs if term.value.dtype not in dtypes.FLOATS}
+        gates: list[Term] = []
+        for step in self.pair.before_steps:
+            reads_integers = not (integers.isdisjoint(step.reads) or has_trait(step.node, Trait.SHAPE_ONLY))
+            if reads_integers or has_trait(step.node, Trait.CONTROL):
+                gates += step.results
+                integers.update(term for term in step.results if term.value.dtype not in dtypes.FLOATS)
+        return gates
 
     @cached_property
     def is_bounded(self) -> bool:
@@ -159,15 +193,15 @@ class InputPool:
             return False
         return True
 
-    def accepted(self, cases: Iterable[Case]) -> Sample | None:
-        """The first of the cases on which the original runs."""
-        return None if isinstance(found := self._first_of(cases), str) else found
+    def accepted(self, cases: Iterable[Case], up_to: Sequence[Term] | None = None) -> Sample | None:
+        """The first of the cases on which the original runs, to its outputs or up to some terms."""
+        return None if isinstance(found := self._first_of(cases, up_to), str) else found
 
-    def _first_of(self, cases: Iterable[Case]) -> Sample | str:
+    def _first_of(self, cases: Iterable[Case], up_to: Sequence[Term] | None = None) -> Sample | str:
         refusals = []
         for sample in map(self.cache.sample, cases):
             try:
-                sample.values(self.pair.before)
+                sample.values(self.pair.before if up_to is None else up_to)
             except RejectedError as error:
                 refusals.append(str(error))
             else:

@@ -70,6 +70,8 @@ class Probe:
     generic: bool = False
     special: bool = False
     same_for_all: bool = False
+    # It lies at an end of the ordinary range, so ops may take it out of that.
+    extreme: bool = False
 
     def fill(self, slots: Sequence[Slot], seed: int) -> list[Array]:
         streams = [[seed, zlib.crc32(self.label.encode()), 0 if self.same_for_all else i] for i in range(len(slots))]
@@ -277,10 +279,15 @@ _FIRST = (
     Probe("values near 100", partial(_normal, scale=100), partial(_whole, low=-300, high=300), generic=True),
     Probe("values near 0.001", partial(_normal, scale=1e-3), _ones, generic=True),
     Probe("small whole numbers, with ties", _ties, _ties),
-    Probe("values up to 1e5, and integers at the edges of dtypes", partial(_normal, scale=5e4), _edges),
+    Probe("values up to 1e5, and integers at the edges of dtypes", partial(_normal, scale=5e4), _edges, extreme=True),
     Probe("values between 0 and 1", partial(_uniform, low=0, high=1), _positive, generic=True),
-    Probe("all zeros", _zeros, _zeros),
-    Probe("values near 1e-6, and huge integers", partial(_normal, scale=1e-6), partial(_huge, least=8, most=63)),
+    Probe("all zeros", _zeros, _zeros, extreme=True),
+    Probe(
+        "values near 1e-6, and huge integers",
+        partial(_normal, scale=1e-6),
+        partial(_huge, least=8, most=63),
+        extreme=True,
+    ),
     Probe("values close to 100", partial(_normal, offset=100), partial(_whole, low=0, high=1000), generic=True),
     Probe("values close to -1000", partial(_normal, offset=-1000), partial(_whole, low=-1000, high=-1), generic=True),
     Probe("values near 10", partial(_normal, scale=10), _mask, generic=True),

@@ -10,7 +10,7 @@ from weakref import ref
 from npulab.equiv import tuning
 from npulab.equiv.inputs.feeding import Case
 from npulab.equiv.numeric.pair import RejectedError
-from npulab.equiv.numeric.terms import Operation, Term, cone, declared, evaluate, read
+from npulab.equiv.numeric.terms import Operation, Term, cone, declared, evaluate, read, same_bits
 from npulab.ir import Array
 from npulab.ir.core.graph import fingerprint
 from npulab.support.errors import ExecutionError, LimitError
@@ -52,15 +52,22 @@ class ValueCache:
         while self._bytes > tuning.CACHE_BYTES:
             self._bytes -= self._entries.popitem(last=False)[1].array.nbytes + tuning.BYTES_AN_ENTRY
 
-    def results(self, number: int, step: Operation, operands: list[Array | None]) -> list[Array] | None:
-        """What the step gave, if it has run on these very arrays."""
+    def results(self, number: int, step: Operation, operands: list[Array | None]) -> Sequence[Array]:
+        """Runs the step, unless its function has run on these very arrays."""
         entries = [self._entries.get((number, term.stand_in or term)) for term in step.results]
         known = [
             entry.array
             for entry in entries
-            if entry and entry.step is step and all(a is (b and b()) for a, b in zip(operands, entry.operands))
+            if entry
+            and entry.step.function == step.function
+            and [each is None for each in operands] == [each is None for each in entry.operands]
+            and all(a is (b and b()) for a, b in zip(operands, entry.operands))
         ]
-        return known if len(known) == len(entries) else None
+        if len(known) == len(entries):
+            return known
+        # A kept array takes the place of an equal one, so that the steps after it are known again.
+        results = zip(entries, declared(step, operands))
+        return [entry.array if entry and same_bits(entry.array, array) else array for entry, array in results]
 
 
 class Sample:

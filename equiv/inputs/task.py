@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from npulab.equiv import tuning
+from npulab.equiv.inputs.cropping import Crop
 from npulab.equiv.inputs.feeding import Case
 from npulab.equiv.inputs.pool import InputPool
 from npulab.equiv.inputs.samples import Sample, ValueCache
@@ -39,6 +40,7 @@ class Task:
     settings: Settings
     rules: Rules
     _trials: dict[object, Trial | None] = field(default_factory=dict, init=False)
+    _crops: dict[Pair, Crop] = field(default_factory=dict, init=False)
     _works: dict[Pair, Work] = field(default_factory=dict, init=False)
 
     @staticmethod
@@ -66,6 +68,13 @@ class Task:
         steps = min(tuning.A_STEP * len(pair.steps), tuning.CHEAP_RUN)
         return self.work(pair)(self.pool.small.case.sizes) - steps > tuning.CHEAP_RUN
 
+    def crop(self, pair: Pair) -> Crop | None:
+        """How to make its images small, if it only slides over them and that saves much."""
+        if pair not in self._crops:
+            self._crops[pair] = Crop(pair.steps, pair.leaves)
+        is_local = self._crops[pair].covers([*pair.before, *pair.after])
+        return self._crops[pair] if is_local and self.pool.is_heavy else None
+
     @property
     def outputs_differ(self) -> bool:
         """Whether a trial of the whole graphs has shown that already, if not yet plainly."""
@@ -89,12 +98,37 @@ class Task:
         if key not in self._trials:
             try:
                 case = replace(sample.case, feeds=sample.values(pair.leaves))
-                recall = partial(sample.cache.results, sample.number)
-                is_everyday, is_usual = sample in self.pool.everyday, case.own or case.is_ordinary
-                provenance = Provenance(case.special, case.own, is_everyday, recall, is_usual, self.pool.is_bounded)
-                trial = self._judged(pair, case, screened, provenance)
+                trial = self._judged(pair, case, screened, self._provenance(sample))
             except RejectedError:
                 trial = None
             self._trials[key] = trial and Trial(pair, sample.case, trial.outcome, sample)
         known = self._trials[key]
         return replace(known, pair=pair) if known and known.pair is not pair else known
+
+    def on_cropped(self, pair: Pair, sample: Sample, screened: bool) -> Trial | None:
+        """As `on`, but on small images where those will do. Whatever they show is looked at in full."""
+        if not (crop := self.crop(pair)):
+            return self.on(pair, sample, screened)
+        # Everyday samples run in full in the declared dtypes, which shows any fault that hangs on the size.
+        is_everyday = sample in self.pool.everyday
+        full = self.on(pair, sample, screened=True) if is_everyday else None
+        if is_everyday and (screened or not full or full.outcome.is_identical):
+            return full
+        small = self._on_small_images(pair, sample, crop, screened)
+        if not (small and small.is_calm and small.compared and (not full or full.outcome.is_calm)):
+            return self.on(pair, sample, screened)
+        return Trial(pair, sample.case, replace(small, error=full.outcome.error) if full else small, sample)
+
+    def _on_small_images(self, pair: Pair, sample: Sample, crop: Crop, screened: bool) -> Outcome | None:
+        try:
+            feeds = self.pool.cropped(sample, pair.leaves).values(pair.leaves)
+            case = replace(sample.case, feeds=crop.of(feeds if crop.fits(feeds) else sample.values(pair.leaves)))
+        except RejectedError:
+            return None
+        trial = self._judged(pair, case, screened, self._provenance(sample))
+        return trial.outcome if trial else None
+
+    def _provenance(self, sample: Sample) -> Provenance:
+        case, recall = sample.case, partial(sample.cache.results, sample.number)
+        is_everyday, is_usual = sample in self.pool.everyday, case.own or case.is_ordinary
+        return Provenance(case.special, case.own, is_everyday, recall, is_usual, self.pool.is_bounded)

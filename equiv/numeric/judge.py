@@ -15,8 +15,8 @@ from npulab.equiv.numeric.band import CLEAR, PLAIN, VISIBLE, Results, against_ba
 from npulab.equiv.numeric.control import TooManyRoundsError
 from npulab.equiv.numeric.pair import Pair
 from npulab.equiv.numeric.reruns import Reruns, picked, take
-from npulab.equiv.numeric.runs import Executed, Recall, Traced
-from npulab.equiv.numeric.terms import Arrays, cone, declared
+from npulab.equiv.numeric.runs import Executed, Traced
+from npulab.equiv.numeric.terms import Arrays, Runner, cone, declared
 from npulab.equiv.verdict import Difference
 from npulab.ir import Array, DType, dims
 from npulab.ir.core import dtypes
@@ -74,6 +74,12 @@ class Outcome:
     def finding(self) -> Finding | None:
         return max(self.findings, key=lambda finding: finding.clarity, default=None)
 
+    @property
+    def is_calm(self) -> bool:
+        """Nothing in it calls for a closer look."""
+        is_lossy = (self.accuracy_loss or 1) >= tuning.FAR_WORSE
+        return not (self.findings or self.unexplained or self.ruin or self.flipped or self.endless or is_lossy)
+
 
 @dataclass(frozen=True)
 class Provenance:
@@ -82,7 +88,7 @@ class Provenance:
     special: bool = False  # NaN or infinity was put into them on purpose
     own: bool = False  # the user gave them
     everyday: bool = False  # they are ordinary or the user's, so that lost accuracy is a fault
-    recall: Recall | None = None
+    recall: Runner = declared  # it may know what steps gave on these inputs before
     usual: bool = False  # they are ordinary, at whatever size, or the user's
     bounded: bool = False  # they all lie within ranges that the user gave
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import TypeAlias
@@ -12,7 +12,7 @@ import numpy as np
 
 from npulab.equiv import tuning
 from npulab.equiv.numeric.control import Run, run_metered
-from npulab.equiv.numeric.terms import Operation, Term, declared
+from npulab.equiv.numeric.terms import Operation, Runner, Term, declared
 from npulab.interp.step.nodes import read_constant, widen
 from npulab.ir import Array, Node, Trait, Value, has_trait
 from npulab.ir.analysis.inference import map_values
@@ -21,8 +21,6 @@ from npulab.ir.core import dtypes
 
 # A node that gave elements; or a node and the digest of a graph within it that ran.
 Executed: TypeAlias = tuple[Node, bytes | None]
-# Gives a step's results where it has run on the very same operands before.
-Recall: TypeAlias = Callable[[Operation, list[Array | None]], Sequence[Array] | None]
 # So many elements stay in the processor's cache through a dozen passes.
 _CACHED = 2**13
 
@@ -30,13 +28,13 @@ _CACHED = 2**13
 class Traced:
     """A run in the declared dtypes that records what was executed."""
 
-    def __init__(self, recall: Recall | None = None) -> None:
-        self.recall = recall
+    def __init__(self, run: Runner = declared) -> None:
+        self.run = run
         self.executed: set[Executed] = set()
 
     def __call__(self, step: Operation, operands: list[Array | None]) -> Sequence[Array]:
-        known = self.recall(step, operands) if self.recall and not step.node.subgraphs else None
-        run = Run(known) if known else run_metered(step.node, operands)
+        has_paths = has_trait(step.node, Trait.CONTROL)
+        run = run_metered(step.node, operands) if has_paths else Run(self.run(step, operands))
         self.executed.update((step.node, digest) for digest in run.bodies)
         if any(array.size for array in run.results):
             self.executed.add((step.node, None))

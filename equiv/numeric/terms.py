@@ -18,6 +18,7 @@ from npulab.ir import Array, Graph, Node, Trait, Value, has_trait
 from npulab.ir.analysis.discontinuity import is_discontinuous
 from npulab.ir.core import dtypes
 from npulab.ir.core.graph import fingerprint
+from npulab.ir.core.marks import OFFSET
 from npulab.support.errors import ExecutionError
 
 _clock = itertools.count()
@@ -32,6 +33,8 @@ class Term:
     step: Operation | None = None
     # The term under which arrays are cached, once a pass has shown the two to match.
     stand_in: Term | None = None
+    # Of a constant that was evaluated here: a result of a step on other constants, which has these elements.
+    folded_from: Term | None = None
     order: int = field(default_factory=_clock.__next__)
 
     @property
@@ -48,6 +51,8 @@ class Term:
 class Operation:
     node: Node
     operands: tuple[Term | None, ...]
+    # Equal for steps that give the same results from the same operands.
+    function: object
     results: tuple[Term, ...] = ()
     order: int = field(default_factory=_clock.__next__)
     reads: list[Term] = field(init=False)
@@ -85,7 +90,7 @@ class Terms:
             # A few elements find the candidates, so weights are compared once and never hashed.
             sample = data.flat[:: max(data.size // 61, 1)].tobytes()
             bucket = self._by_sample[data.dtype, data.shape, sample]
-            term = next((each for each in bucket if _same_bits(each.data, data)), None)
+            term = next((each for each in bucket if same_bits(each.data, data)), None)
             if term is None:
                 bucket.append(term := Term(value))
             self._by_identity[id(data)] = data, term
@@ -96,11 +101,11 @@ class Terms:
         if node.op == "Identity" and operands[0]:
             return (operands[0],)
         layouts = tuple(value.type if value.type.origin else None for value in (*node.operands, *node.outputs))
-        # Marks carry meaning only for the lower levels' ops, whose names have a prefix.
-        marks = fingerprint((node.marks, *(value.marks for value in node.outputs))) if "." in node.op else None
-        key = node.op, fingerprint(node.attrs), tuple(operands), layouts, marks
-        if key not in self._steps:
-            step = Operation(node, tuple(operands))
+        # Marks carry meaning only for the lower levels' ops, whose names have a prefix; offsets only in memory mode.
+        marks = fingerprint((node.marks, *({**v.marks, OFFSET: 0} for v in node.outputs))) if "." in node.op else None
+        function = node.op, fingerprint(node.attrs), layouts, marks
+        if (key := (function, tuple(operands))) not in self._steps:
+            step = Operation(node, tuple(operands), function)
             step.results = tuple(Term(value, step) for value in node.outputs)
             self._steps[key] = self._folded(step) or step.results
         return self._steps[key]
@@ -118,13 +123,16 @@ class Terms:
             return None
         for array in arrays:
             array.flags.writeable = False
-        constants = [Value.of(value.name, array) for value, array in zip(step.node.outputs, arrays)]
-        return tuple(map(self.constant, constants))
+        terms = tuple(self.constant(Value.of(value.name, array)) for value, array in zip(step.node.outputs, arrays))
+        for term, result in zip(terms, step.results):
+            if term.order > result.order:
+                term.folded_from = result
+        return terms
 
 
-def _same_bits(a: Array | None, b: Array) -> bool:
+def same_bits(a: Array | None, b: Array) -> bool:
     bits = f"u{b.itemsize}"
-    return a is not None and np.array_equal(a.view(bits), b.view(bits))
+    return a is not None and a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))
 
 
 class Side:

@@ -100,7 +100,7 @@ def test_each_step_of_a_pipeline_counts_its_proved_regions():
     result = npulab.optimize(graph(F, "a = Neg(x) b = Neg(a) y = Add(b, z)"))
     (step,) = (step for step in result.steps if step.changed and step.verdict.coverage.regions)
     assert step.verdict.coverage.proved_regions == 1
-    assert "1/1 proved" in str(result)
+    assert "1 of 1 changed regions" in str(result)
 
 
 @pytest.mark.parametrize("kind", ["int32", "uint32"])
