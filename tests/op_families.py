@@ -169,9 +169,8 @@ FAMILIES = {
         recurrent("RNN", 1, activations=["LeakyRelu"], activation_alpha=[0.25], direction="reverse"),
         recurrent("GRU", 3, None, floats(1, 3, 3), linear_before_reset=1, clip=0.75),
         recurrent("LSTM", 4, np.int32([4, 2, 0]), *floats(2, 2, 3, 3), floats(2, 9), ways=2, direction="bidirectional"),
-        # Step mode cuts the first into blocks, and the second is too long for that.
+        # Step mode cuts this into blocks.
         recurrent("GRU", 3, np.int32([37, 16, 17, 0, 1, 32]), steps=37, batch=6, ways=2, direction="bidirectional"),
-        recurrent("RNN", 1, steps=2100, batch=1, activations=["Sigmoid"]),
     ],
     "spectral": [
         case("DFT", floats(2, 6, 2), 8, inverse=1),

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from op_cases import assert_agrees, case, expected_results, flags, floats, graph_of, integers
-from op_families import DATA_SIZED, FAMILIES
+from op_families import DATA_SIZED, FAMILIES, recurrent
 
 import npulab
 from npulab.interp import run_steps, running
@@ -51,6 +51,10 @@ def test_no_op_is_left_out():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_ops_agree_with_onnxruntime(family, mode):
     check(FAMILIES[family], lambda graph, feeds: npulab.run(graph, feeds, mode=mode))
+
+
+def test_a_sequence_too_long_for_blocks_agrees_too():
+    check([recurrent("RNN", 1, steps=2100, batch=1, activations=["Sigmoid"])], npulab.run)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
