@@ -153,9 +153,8 @@ class Plan:
 
     def _must_come_from_the_graph(self, recipe: Recipe) -> bool:
         """What was solved for, and the values of which earlier ops make masks, huge numbers and infinities."""
-        if recipe.probe is ORDINARY:
-            return bool(recipe.pinned) or recipe.sizes in self._solved_sizes
-        return bool(recipe.pinned) or (recipe.probe.extreme and recipe.sizes == self.base)
+        is_solved = recipe.probe is ORDINARY and recipe.sizes in self._solved_sizes
+        return bool(recipe.pinned) or is_solved or (recipe.probe.extreme and recipe.sizes == self.base)
 
     @cached_property
     def other_sizes(self) -> list[Sizes]:

@@ -67,12 +67,17 @@ def by_probing(plan: Plan, regions: Sequence[Region]) -> Trying[Decisions]:
 
 def _probed_freely(plan: Plan, region: Region, share: _Share) -> list[Trial]:
     """On small tensors where those will do. Whatever they show is looked at in full."""
-    crop, is_formula = plan.task.crop(region.pair), is_one_formula(region.pair, plan.task.before.values)
-    if cut := crop.shape if crop else with_few_elements if is_formula and is_plain(region) else None:
+    if cut := _cut_for(plan, region):
         trials = list(_probed(plan, region, share, {}, cut))
         if _are_conclusive(trials) and not _are_alarming(plan, trials):
             return trials
     return list(_probed(plan, region, share, {}))
+
+
+def _cut_for(plan: Plan, region: Region) -> Cut | None:
+    if crop := plan.task.crop(region.pair):
+        return crop.shape
+    return with_few_elements if is_one_formula(region.pair, plan.task.before.values) and is_plain(region) else None
 
 
 def _are_conclusive(trials: Sequence[Trial]) -> bool:

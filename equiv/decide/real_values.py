@@ -20,12 +20,12 @@ Round: TypeAlias = tuple[Sample, Sequence[Region]]
 
 def on_everyday_values(plan: Plan, regions: Sequence[Region]) -> Trying[Decisions]:
     """The user's samples and ordinary values. Most faults show here, before any solver is asked."""
-    return _on(plan, regions, ((sample, regions) for sample in plan.pool.everyday), plan.shortcuts.likeness)
+    return _on(plan.task, regions, ((sample, regions) for sample in plan.pool.everyday), plan.shortcuts.likeness)
 
 
 def on_planned_values(plan: Plan, regions: Sequence[Region]) -> Trying[Decisions]:
     """It leaves out what probing each region on its own will show as well."""
-    return _on(plan, regions, _planned_rounds(plan, regions), plan.shortcuts.likeness)
+    return _on(plan.task, regions, _planned_rounds(plan, regions), plan.shortcuts.likeness)
 
 
 def _planned_rounds(plan: Plan, regions: Sequence[Region]) -> Iterator[Round]:
@@ -40,13 +40,13 @@ def _planned_rounds(plan: Plan, regions: Sequence[Region]) -> Iterator[Round]:
 
 def on_all_values(plan: Plan, regions: Sequence[Region]) -> Trying[Decisions]:
     """With nothing left out, where probing has not cleared a region."""
-    return _on(plan, regions, ((sample, regions) for sample in plan.samples()), lambda region, sample: None)
+    return _on(plan.task, regions, ((sample, regions) for sample in plan.samples()), lambda region, sample: None)
 
 
 def _on(
-    plan: Plan, regions: Sequence[Region], rounds: Iterable[Round], likeness_of: Callable[[Region, Sample], object]
+    task: Task, regions: Sequence[Region], rounds: Iterable[Round], likeness_of: Callable[[Region, Sample], object]
 ) -> Trying[Decisions]:
-    task, suspects, is_first = plan.task, Decisions(), True
+    suspects, is_first = Decisions(), True
     pairs = {region: task.whole if _is_whole(region.pair, task.whole) else region.pair for region in regions}
     # Unmerged runs: for what only the whole graphs can judge, and for errors that later ops amplify.
     for_doubts, for_amplified = tuning.FOR_SAMPLES, tuning.FOR_UNMERGED

@@ -131,17 +131,19 @@ class InputPool:
     def make(self, recipe: Recipe) -> Sample | None:
         """The recipe at its sizes, or at the nearest that the original accepts."""
         if recipe not in self._made:
-            is_plain = not recipe.pinned and self._has_valid_sizes(recipe)
+            up_to = self.gates if not recipe.pinned and self._has_valid_sizes(recipe) else None
             with self.patience.applied():
-                self._made[recipe] = self.accepted(self._cases(recipe), self.gates if is_plain else None)
+                self._made[recipe] = self.accepted(self._cases(recipe), up_to)
         return self._made[recipe]
 
     def _has_valid_sizes(self, recipe: Recipe) -> bool:
         """Where a run is dear, shape inference says so, unless it leaves a shape open."""
         if recipe.sizes == self.small.case.sizes:
             return True
+        if not self.is_heavy or 0 in recipe.sizes.values():
+            return False
         is_open = any(value.shape is None or None in value.shape for value in self.before.values.values())
-        return self.is_heavy and not is_open and 0 not in recipe.sizes.values() and self.infers_at(recipe.sizes)
+        return not is_open and self.infers_at(recipe.sizes)
 
     @cached_property
     def gates(self) -> list[Term]:
@@ -208,8 +210,8 @@ class InputPool:
                 return sample
         return next(iter(refusals), "its inputs are too large to make")
 
-    def _ordinary(self, given: Sizes, tries: int | None = None, pinned: Arrays | None = None) -> Iterator[Case]:
-        for sizes in islice(distinct(self._choices(given)), tries):
+    def _ordinary(self, given: Sizes, pinned: Arrays | None = None) -> Iterator[Case]:
+        for sizes in distinct(self._choices(given)):
             yield from self.feeder.cases(ORDINARY, sizes, pinned)
 
     def _choices(self, given: Sizes) -> Iterator[Sizes]:

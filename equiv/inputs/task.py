@@ -70,10 +70,11 @@ class Task:
 
     def crop(self, pair: Pair) -> Crop | None:
         """How to make its images small, if it only slides over them and that saves much."""
+        if not self.pool.is_heavy:
+            return None
         if pair not in self._crops:
             self._crops[pair] = Crop(pair.steps, pair.leaves)
-        is_local = self._crops[pair].covers([*pair.before, *pair.after])
-        return self._crops[pair] if is_local and self.pool.is_heavy else None
+        return self._crops[pair] if self._crops[pair].covers([*pair.before, *pair.after]) else None
 
     @property
     def outputs_differ(self) -> bool:

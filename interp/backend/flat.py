@@ -15,7 +15,7 @@ from npulab.interp.backend.xla import executable
 from npulab.ir import Array, DType, TensorType
 from npulab.ir.core.dtypes import aligned_empty
 
-# A tensor of this many elements is worth a program of its own: for its shape.
+# A tensor of this many elements is worth a program for its own shape, where chunks will not do.
 LARGE = 2**18
 # A call on a large chunk costs about as much as four on small ones, and a compile as much as 1,000.
 _SMALL_CHUNK, _LARGE_CHUNK, _MOST_SMALL_CHUNKS = 2**12, 2**16, 4

@@ -20,7 +20,7 @@ _MOST_PADDED = 2**26
 _MOST_ROWS = 128
 # Copying more elements than this costs more than a call.
 _MOST_COPIED = 2**16
-ROW_MULTIPLE = 16
+_SIDE_MULTIPLE = 16
 
 
 def _matmul(_: None, a: Tensor, b: Tensor) -> tuple[Tensor]:
@@ -51,9 +51,9 @@ def _stacked(a: Array, b: Array) -> Array:
         return _in_blocks(a, b, min(m, _MOST_ROWS), k, n)
     # The larger operand is mostly a weight, and is left in place. The other follows the batch, sequence or image.
     if count == 1 and a.size < b.size:
-        a = _grown(a, (1, rows + -rows % ROW_MULTIPLE, depth))
+        a = _grown(a, (1, rows + -rows % _SIDE_MULTIPLE, depth))
     elif count == 1 and columns > 1:
-        b = _grown(b, (1, depth, columns + -columns % ROW_MULTIPLE))
+        b = _grown(b, (1, depth, columns + -columns % _SIDE_MULTIPLE))
     return _multiply(a, b)[:, :rows, :columns]
 
 
